@@ -1,0 +1,162 @@
+"""Every private name of torch, Triton and Python that the checks use, and how they are patched.
+
+A new release of either library should need changes here first.
+"""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+
+@dataclass(frozen=True)
+class Hook:
+    owner_name: str
+    name: str
+    gpu_only: bool = False  # CPU builds of torch lack it, and simulated mode supplies it
+
+    @functools.cached_property
+    def owner(self) -> Any:
+        return pkgutil.resolve_name(self.owner_name)
+
+    @property
+    def value(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
+
+
+_C, _CUDA = "torch._C", "torch.cuda"
+
+# The current device. The guard's fast path reads the first two as well.
+GET_DEVICE = Hook(_C, "_cuda_getDevice", gpu_only=True)
+INITIALIZED = Hook(_CUDA, "_initialized")
+SET_DEVICE = Hook(_C, "_cuda_setDevice", gpu_only=True)
+ENTER_DEVICE = Hook(_CUDA, "_exchange_device")
+LEAVE_DEVICE = Hook(_CUDA, "_maybe_exchange_device")
+DEVICE_COUNT = Hook(_C, "_cuda_getDeviceCount", gpu_only=True)
+CACHED_DEVICE_COUNT = Hook(_CUDA, "_cached_device_count")
+DEVICE_PROPERTIES = Hook(_CUDA, "_get_device_properties", gpu_only=True)
+CAN_ACCESS_PEER = Hook(_C, "_cuda_canDeviceAccessPeer", gpu_only=True)
+
+# Streams and memory.
+GET_STREAM = Hook(_C, "_cuda_getCurrentStream", gpu_only=True)
+GET_RAW_STREAM = Hook(_C, "_cuda_getCurrentRawStream", gpu_only=True)
+GET_DEFAULT_STREAM = Hook(_C, "_cuda_getDefaultStream", gpu_only=True)
+SET_STREAM = Hook(_C, "_cuda_setStream", gpu_only=True)
+SYNCHRONIZE = Hook(_C, "_cuda_synchronize", gpu_only=True)
+IS_CAPTURING = Hook("torch.cuda.graphs", "_cuda_isCurrentStreamCapturing")
+EMPTY_CACHE = Hook(_C, "_cuda_emptyCache", gpu_only=True)
+MEMORY_STATS = Hook(_C, "_cuda_memoryStats", gpu_only=True)
+RESET_PEAK_MEMORY = Hook(_C, "_cuda_resetPeakMemoryStats", gpu_only=True)
+
+# torch.accelerator has its own way to all of the above.
+ACCELERATOR = Hook(_C, "_accelerator_getAccelerator")
+ACCELERATOR_GET_DEVICE = Hook(_C, "_accelerator_getDeviceIndex")
+ACCELERATOR_SET_DEVICE = Hook(_C, "_accelerator_setDeviceIndex")
+ACCELERATOR_ENTER_DEVICE = Hook(_C, "_accelerator_exchangeDevice")
+ACCELERATOR_LEAVE_DEVICE = Hook(_C, "_accelerator_maybeExchangeDevice")
+ACCELERATOR_GET_STREAM = Hook(_C, "_accelerator_getStream")
+ACCELERATOR_SET_STREAM = Hook(_C, "_accelerator_setStream")
+ACCELERATOR_SYNCHRONIZE = Hook(_C, "_accelerator_synchronizeDevice")
+
+# Seeing every torch call, in every thread and in backward.
+DISPATCH_MODE = Hook("torch.utils._python_dispatch", "TorchDispatchMode")
+PUSH_DISPATCH_MODE = Hook(_C, "_push_on_torch_dispatch_stack")
+POP_DISPATCH_MODE = Hook(_C, "_pop_torch_dispatch_stack")
+FUNCTION_MODES = Hook("torch.overrides", "_get_current_function_mode_stack")
+NO_FUNCTION_MODES = Hook(_C, "DisableTorchFunction")
+NO_DISPATCH_MODES = Hook(_C, "_DisableTorchDispatch")
+DISPATCH_KEY = Hook(_C, "DispatchKey")
+DISPATCH_KEY_SET = Hook(_C, "DispatchKeySet")
+RUN_BACKWARD = Hook("torch.autograd", "_engine_run_backward")
+BACKWARD_NODE = Hook("torch.autograd.function", "BackwardCFunction")
+PARSE_TO = Hook("torch:_C._nn", "_parse_to")
+DEFAULT_DEVICE = Hook("torch.utils._device", "CURRENT_DEVICE")
+FACTORIES = Hook("torch.utils._device", "_device_constructors")
+MAP_TENSORS = Hook("torch.utils._pytree", "tree_map_only")
+THREAD_MAIN = Hook("threading:Thread", "_bootstrap_inner")
+
+# Triton's way from `kernel[grid](...)` to the GPU.
+ACTIVE_DRIVER = Hook("triton.runtime:driver", "_active")
+COMPILE = Hook("triton:JITFunction", "_do_compile")
+LOAD = Hook("triton.compiler:CompiledKernel", "_init_handles")
+LAUNCHER = Hook("triton.compiler:CompiledKernel", "run")
+TIME_CONFIG = Hook("triton.runtime:Autotuner", "_bench")
+TUNING_DISK_CACHE = Hook("triton.runtime:Autotuner", "check_disk_cache")
+
+# Triton's interpreter.
+_INTERPRETER = "triton.runtime.interpreter"
+_BUILDER = f"{_INTERPRETER}:InterpreterBuilder"
+INTERPRETED_LAUNCH = Hook(f"{_INTERPRETER}:InterpretedFunction", "run")
+BUILDER = Hook(_INTERPRETER, "interpreter_builder")
+SEMANTIC = Hook(_INTERPRETER, "interpreter_semantic")
+HANDLE = Hook(_INTERPRETER, "TensorHandle")
+NUMPY_DTYPE = Hook(_INTERPRETER, "_get_np_dtype")
+CONVERT_ARGUMENT = Hook(_INTERPRETER, "_implicit_cvt")
+PATCH_LANGUAGE = Hook(_INTERPRETER, "_patch_lang")
+REWRITER = Hook(_INTERPRETER, "ASTTransformer")
+REDUCE_OR_SCAN = Hook(f"{_INTERPRETER}:ReduceScanOpInterface", "apply")
+CAST = Hook(_BUILDER, "cast_impl")
+FLOAT_CAST = Hook(_BUILDER, "create_fp_to_fp")
+UNARY = Hook(_BUILDER, "unary_op")
+BINARY = Hook(_BUILDER, "binary_op")
+FMA = Hook(_BUILDER, "create_fma")
+DOT = Hook(_BUILDER, "create_dot")
+MAX_NUMBER = Hook(_BUILDER, "create_maxnumf")
+MIN_NUMBER = Hook(_BUILDER, "create_minnumf")
+EXTERNAL_CALL = Hook(_BUILDER, "create_extern_elementwise")
+
+
+def require(gpu: bool) -> None:
+    """Raise unless every hook exists: a check that is not connected would pass anything."""
+    hooks = [hook for hook in globals().values() if isinstance(hook, Hook)]
+    missing = [hook for hook in hooks if (gpu or not hook.gpu_only) and not _exists(hook)]
+    if missing:
+        names = ", ".join(f"{hook.owner_name.replace(':', '.')}.{hook.name}" for hook in missing)
+        raise RuntimeError(
+            f"devguard.testing cannot check launches with torch {torch.__version__} and Triton "
+            f"{triton.__version__}, which lack {names}. It is tested with torch 2.11 and 2.13 "
+            "and Triton 3.6 and 3.9."
+        )
+
+
+def _exists(hook: Hook) -> bool:
+    try:
+        return hasattr(hook.owner, hook.name)
+    except (ImportError, AttributeError):
+        return False
+
+
+class Patches(ExitStack):
+    """Replaces attributes, and puts them back in reverse order on exit."""
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def replace(self, hook: Hook, value: Any) -> None:
+        if inspect.ismodule(hook.owner) and callable(value):
+            value = self._expiring(hook, value)
+        self.set(hook.owner, hook.name, value)
+
+    def wrap(self, hook: Hook, wrapper: Callable[..., Any]) -> None:
+        """Route calls of `hook` through `wrapper(original, *args, **kwargs)`."""
+        original = hook.value
+        self.replace(hook, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    def _expiring(self, hook: Hook, function: Callable[..., Any]) -> Callable[..., Any]:
+        # A module imported meanwhile may keep the replacement: `from torch._C import ...`.
+        live = [function]
+        self.callback(live.clear)
+        return lambda *args, **kwargs: (live[0] if live else hook.value)(*args, **kwargs)

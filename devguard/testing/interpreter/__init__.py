@@ -1,0 +1,1 @@
+"""Runs a kernel on Triton's interpreter, corrected where that differs from the compiler."""
