@@ -1,6 +1,8 @@
 """`two_devices` and `assert_device_safe`: choose a mode, set it up, and take it down again."""
 
+import functools
 import importlib
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from devguard.testing import hooks, watch
+from devguard.testing.labels import tensors_in
 from devguard.testing.standin import phantom, simulated
 
 R = TypeVar("R")
@@ -69,12 +72,24 @@ def _set_up(patches: hooks.Patches) -> Devices:
 def block(
     current: torch.device, other: torch.device, mode: Mode, peer_access: bool
 ) -> Iterator[Devices]:
-    with torch.cuda.device(current), watch.checked((current.index, other.index), peer_access):
+    with _checked(current, other, peer_access):
         _blocks.append(Devices(current, other, mode, _connect(current, other)))
         try:
             yield _blocks[-1]
         finally:
             _blocks.pop()
+
+
+def checked_again() -> AbstractContextManager[None]:
+    """Judge a part of the innermost block by itself, starting from that block's device."""
+    devices = _blocks[-1]
+    return _checked(devices.current, devices.other, devices.peer_access)
+
+
+@contextmanager
+def _checked(current: torch.device, other: torch.device, peer_access: bool) -> Iterator[None]:
+    with torch.cuda.device(current), watch.checked((current.index, other.index), peer_access):
+        yield
 
 
 def _connect(first: torch.device, second: torch.device) -> bool:
@@ -111,4 +126,28 @@ def assert_device_safe(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
             return copies[id(tensor)]
 
         args, kwargs = hooks.MAP_TENSORS(torch.Tensor, move, (args, kwargs))
-        return fn(*args, **kwargs)
+        result = fn(*args, **kwargs)
+    if devices.mode == "simulated" and innermost() is None:
+        _simulate_backward_later(result)
+    return result
+
+
+def _simulate_backward_later(result: object) -> None:
+    """Without a GPU, the kernels of `result.backward()` need a block of their own to run in."""
+    pending, seen = [tensor.grad_fn for tensor in tensors_in(result)], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending.extend(parent for parent, _ in node.next_functions)
+        if isinstance(node, hooks.BACKWARD_NODE.value):
+            for name in hooks.BACKWARD_METHODS:
+                setattr(node, name, functools.partial(_backward_in_block, weakref.ref(node), name))
+
+
+def _backward_in_block(reference: Callable[[], Any], method: str, *gradients: Any) -> Any:
+    node = reference()
+    with _own_block() as devices:
+        moved = hooks.MAP_TENSORS(torch.Tensor, lambda tensor: tensor.to(devices.other), gradients)
+        return getattr(type(node), method)(node, *moved)

@@ -31,9 +31,10 @@ def with_device_keyword(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if kwargs.get("device") is None:
             kwargs["device"] = "cuda"
     elif func in (Tensor.to, Tensor.type_as) and len(args) > 1:
-        target, rest = args[1], args[2:]
+        target, *rest = args[1:]
         if isinstance(target, Tensor):
-            target, rest = device_of(target), (target.dtype, *rest)
+            rest.insert(0, target.dtype)
+            target = device_of(target)
         if not isinstance(target, torch.dtype):
             kwargs.update(zip(("dtype", "non_blocking", "copy"), rest, strict=False), device=target)
             func, args = Tensor.to, args[:1]

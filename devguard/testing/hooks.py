@@ -77,6 +77,7 @@ NO_DISPATCH_MODES = Hook(_C, "_DisableTorchDispatch")
 DISPATCH_KEY = Hook(_C, "DispatchKey")
 DISPATCH_KEY_SET = Hook(_C, "DispatchKeySet")
 RUN_BACKWARD = Hook("torch.autograd", "_engine_run_backward")
+SAVED_TENSOR_HOOKS = Hook("torch:_C._autograd", "_push_saved_tensors_default_hooks")
 BACKWARD_NODE = Hook("torch.autograd.function", "BackwardCFunction")
 PARSE_TO = Hook("torch:_C._nn", "_parse_to")
 DEFAULT_DEVICE = Hook("torch.utils._device", "CURRENT_DEVICE")
@@ -113,6 +114,9 @@ DOT = Hook(_BUILDER, "create_dot")
 MAX_NUMBER = Hook(_BUILDER, "create_maxnumf")
 MIN_NUMBER = Hook(_BUILDER, "create_minnumf")
 EXTERNAL_CALL = Hook(_BUILDER, "create_extern_elementwise")
+
+# A custom Function's node has one or both of these, depending on the release.
+BACKWARD_METHODS = ("apply", "apply_boxed")
 
 
 def require(gpu: bool) -> None:

@@ -1,6 +1,7 @@
 """The checks. They are the same code on real GPUs and on the stand-ins."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,6 @@ import torch
 from devguard.testing import hooks
 from devguard.testing.errors import DeviceSafetyError, Site, user_frames, user_site, was_swallowed
 from devguard.testing.labels import HOST, index_of, tensors_in, unobserved
-from devguard.testing.standin.current import stream_owners
 
 # A launcher takes the grid (3), the stream, the function and four more before the kernel's own.
 STREAM_ARGUMENT = 3
@@ -40,8 +40,10 @@ class Scope:
 
     def selection(self) -> dict[int | None, int]:
         """Each device's current stream, and under `None` the current device."""
-        streams = {index: hooks.GET_STREAM(index)[0] for index in self.devices}
-        return {**streams, None: hooks.GET_DEVICE()}
+        return {
+            part: hooks.GET_DEVICE() if part is None else hooks.GET_STREAM(part)[0]
+            for part in (*self.devices, None)
+        }
 
     def fail(self, problem: str) -> None:
         self.raised.append(DeviceSafetyError(problem, *user_site()))
@@ -71,6 +73,7 @@ class Scope:
 
 
 _scopes: list[Scope] = []
+_stream_owners: dict[int, int] = {}  # the device of each stream handle that was read
 
 
 @contextmanager
@@ -103,6 +106,15 @@ def install(patches: hooks.Patches) -> None:
     def checked_launcher(kernel: Any) -> Callable[..., Any]:
         return functools.partial(_launch, kernel, launcher_of(kernel))
 
+    handle_of = inspect.getattr_static(torch.cuda.Stream, "cuda_stream").__get__
+
+    def noted_handle(stream: Any) -> Any:
+        if handle := handle_of(stream):  # the default streams' handle, 0, names no device
+            _stream_owners[handle] = stream.device_index
+        return handle
+
+    patches.set(torch.cuda.Stream, "cuda_stream", property(noted_handle))
+    patches.callback(_stream_owners.clear)
     patches.replace(hooks.LAUNCHER, property(checked_launcher))
     patches.wrap(hooks.LOAD, _load)
     patches.wrap(hooks.INTERPRETED_LAUNCH, _interpreted_launch)
@@ -183,7 +195,7 @@ def _check_handles(kernel: Any, stream: int) -> None:
             f"the compiled kernel {kernel.name} was loaded on cuda:{home} and reused on "
             f"cuda:{current}. Keep one compiled kernel for each device."
         )
-    owner = stream_owners.get(stream, current)
+    owner = _stream_owners.get(stream, current)
     if owner != current and stream != hooks.GET_RAW_STREAM(current):
         _scopes[-1].fail(
             f"{kernel.name} was launched on cuda:{current} with a stream of cuda:{owner}. "

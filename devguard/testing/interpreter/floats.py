@@ -36,7 +36,6 @@ def install(patches: hooks.Patches) -> None:
 
 
 def _is_narrow(value: Any) -> bool:
-    # A comparison's booleans are tagged with the type of what was compared.
     return (
         isinstance(value, hooks.HANDLE.value)
         and value.data.dtype.kind == "u"
@@ -80,10 +79,11 @@ def _widened(value: Any) -> Any:
 
 
 def _in_float32(original: Callable[..., Any], builder: Any, *args: Any) -> Any:
-    if not _is_narrow(args[0]):
-        return original(builder, *args)
     result = original(builder, *map(_widened, args))
-    return result if result.data.dtype == np.bool_ else handle(result.data, args[0].dtype)
+    # The interpreter gives a comparison its operands' type, and a later broadcast believes that.
+    if result.data.dtype == np.bool_:
+        return hooks.HANDLE(result.data, tl.int1)
+    return handle(result.data, args[0].dtype) if _is_narrow(args[0]) else result
 
 
 def _reduce_in_float32(original: Callable[..., Any], reduction: Any, inputs: Any) -> Any:

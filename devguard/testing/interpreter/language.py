@@ -121,9 +121,9 @@ def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
 
 def _range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **hints: Any) -> Iterator[Any]:
     """A loop whose variable is a tensor, so that `i.to(...)` works."""
-    bounds = (0, arg1) if arg2 is None else (arg1, arg2)
-    is_long = any(getattr(bound, "dtype", None) == tl.int64 for bound in bounds)
-    for index in range(*bounds, 1 if step is None else step):
+    start, end = (0, arg1) if arg2 is None else (arg1, arg2)
+    is_long = any(isinstance(x, tl.tensor) and x.dtype.is_int64() for x in (start, end))
+    for index in range(start, end, 1 if step is None else step):
         variable = hooks.SEMANTIC.value.to_tensor(index)
         yield variable.to(tl.int64) if is_long else variable
 

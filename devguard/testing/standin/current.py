@@ -9,11 +9,8 @@ import torch
 from devguard.testing import hooks
 
 COUNT = 2
-DEFAULT_STREAM = 0  # both its id and its handle; as in CUDA, the handle names no device
+DEFAULT_STREAM = 0
 CUDA_TYPE = 1  # c10::DeviceType::CUDA
-
-# The device for which each side stream was made, by handle.
-stream_owners: dict[int, int] = {}
 
 
 def valid(index: int) -> int:

@@ -57,7 +57,6 @@ def _share_streams(patches: hooks.Patches, driver: Any) -> None:
             with torch.cuda.device(device):
                 index = torch.cuda.current_device()
             stream = new_stream(cls, priority=priority, **kwargs)
-            current.stream_owners[stream.cuda_stream] = index
         stream.devguard_index = index
         return stream
 

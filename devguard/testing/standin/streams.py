@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from devguard.testing.standin.current import CUDA_TYPE, stream_owners
+from devguard.testing.standin.current import CUDA_TYPE
 
 _side_stream_ids = itertools.count(1)
 
@@ -43,9 +43,11 @@ class Stream(_Finished):
             with torch.cuda.device(device):
                 self.device_index = torch.cuda.current_device()
             self.stream_id = next(_side_stream_ids)
-            stream_owners[self.stream_id] = self.device_index
-        self.cuda_stream, self.priority = self.stream_id, priority
-        self.device = torch.device("cuda", self.device_index)
+        self.device, self.priority = torch.device("cuda", self.device_index), priority
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and repr(self) == repr(other)

@@ -93,7 +93,7 @@ class _PythonCalls(TorchFunctionMode):
         result = func(*args, **kwargs)
         # `new_tensor` and `deepcopy`, for example, call no operator on their input.
         if isinstance(result, Tensor) and label_of(result) is None:
-            inputs = list(tensors_in(args))
+            inputs = [arg for arg in args if isinstance(arg, Tensor)]
             is_new = all(storage_of(result) is not storage_of(tensor) for tensor in inputs)
             if is_new and (labels := _gpu_labels(inputs)):
                 _adopt([result], labels[0])
@@ -166,9 +166,8 @@ def _run_thread(original: Callable[[Any], None], thread: Any) -> None:
         original(thread)
 
 
-def _run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _python_calls_observed():
-        return original(*args, **kwargs)
+def _push_saved_tensor_hooks(original: Callable[..., None], pack: Any, unpack: Any) -> None:
+    original(_python_calls_observed()(pack), _python_calls_observed()(unpack))
 
 
 def _on_gradients_device(apply: Callable[..., Any]) -> Callable[..., Any]:
@@ -189,8 +188,10 @@ def install(patches: hooks.Patches, memory: torch.device) -> None:
     _memory.append(memory)
     patches.callback(_memory.pop)
     patches.wrap(hooks.THREAD_MAIN, _run_thread)
-    patches.wrap(hooks.RUN_BACKWARD, _run_backward)
+    patches.replace(hooks.RUN_BACKWARD, _python_calls_observed()(hooks.RUN_BACKWARD.value))
+    patches.wrap(hooks.SAVED_TENSOR_HOOKS, _push_saved_tensor_hooks)
     node = hooks.BACKWARD_NODE.value
-    for name in [name for name in ("apply", "apply_boxed") if hasattr(node, name)]:
-        patches.set(node, name, _on_gradients_device(getattr(node, name)))
+    for name in hooks.BACKWARD_METHODS:
+        if hasattr(node, name):
+            patches.set(node, name, _on_gradients_device(getattr(node, name)))
     patches.enter_context(_observed())

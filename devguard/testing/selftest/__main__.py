@@ -1,0 +1,5 @@
+import sys
+
+from devguard.testing.selftest import main
+
+sys.exit(main())
