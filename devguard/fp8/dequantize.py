@@ -1,10 +1,11 @@
 """Tiles of FP8, times their scales, to a wider float."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 
-from devguard import _fp8_triton_device_context
 from devguard.fp8.arguments import (
     FLOAT_DTYPES,
     OUTPUT_DTYPES,
@@ -15,7 +16,8 @@ from devguard.fp8.arguments import (
     check_scales,
     check_tensor,
 )
-from devguard.fp8.gpu import gpu_of
+from devguard.fp8.gpu import describe
+from devguard.fp8.launch import REMEMBERED, Launch, dense
 from devguard.fp8.tracing import opaque
 
 # The patch that one program takes, whatever the size of a tile.
@@ -45,32 +47,47 @@ def _allocate(
 def _dequantize(
     x: torch.Tensor, s: torch.Tensor, block_size: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    gpu_of("x", x)
+    launch = _plan(x.device, x.dtype, x.shape, block_size, dtype)
     y = _allocate(x, s, block_size, dtype)
-    rows, columns = x.shape
-    if rows and columns:
-        grid = (ceil_div(rows, _HEIGHT) * ceil_div(columns, _WIDTH),)
-        x, s = x.contiguous(), s.float().contiguous()
-        with _fp8_triton_device_context(x):
-            _dequantize_kernel[grid](x, s, y, rows, columns, block_size, _HEIGHT, _WIDTH)
+    if y.numel():
+        launch(y, dense(x), dense(s.float()))
     return y
 
 
-@triton.jit(do_not_specialize=["rows"])
+@functools.lru_cache(REMEMBERED)
+def _plan(
+    device: torch.device, source: torch.dtype, shape: torch.Size, block: int, target: torch.dtype
+) -> Launch:
+    describe("x", device)
+    rows, columns = shape
+    across = ceil_div(columns, _WIDTH)
+    sizes = (rows, columns, across, ceil_div(columns, block))
+    programs = ceil_div(rows, _HEIGHT) * across
+    return Launch(_dequantize_kernel, programs, *sizes, block, _HEIGHT, _WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows", "patches_across", "tiles_across"])
 def _dequantize_kernel(
+    y_ptr,
     x_ptr,
     s_ptr,
-    y_ptr,
     rows,
     columns,
+    patches_across,
+    tiles_across,
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    across = tl.cdiv(columns, WIDTH)
-    row = (tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    column = (tl.program_id(0) % across).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    # Columns come in runs that cannot cross a tile's edge, so that a run needs one scale.
+    RUN: tl.constexpr = min(BLOCK & -BLOCK, WIDTH)
+    top = (tl.program_id(0) // patches_across).to(tl.int64) * HEIGHT
+    left = (tl.program_id(0) % patches_across).to(tl.int64) * WIDTH
+    row = top + tl.arange(0, HEIGHT)[:, None, None]
+    run = left + tl.arange(0, WIDTH // RUN)[None, :, None] * RUN
+    column = run + tl.arange(0, RUN)[None, None, :]
     inside = (row < rows) & (column < columns)
     x = tl.load(x_ptr + row * columns + column, mask=inside).to(tl.float32)
-    s = tl.load(s_ptr + row // BLOCK * tl.cdiv(columns, BLOCK) + column // BLOCK, mask=inside)
+    tile = row // BLOCK * tiles_across + run // BLOCK
+    s = tl.load(s_ptr + tile, mask=(row < rows) & (run < columns))
     tl.store(y_ptr + row * columns + column, (x * s).to(y_ptr.dtype.element_ty), mask=inside)

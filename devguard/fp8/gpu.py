@@ -1,6 +1,5 @@
 """What the kernels need to know about a device."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -9,20 +8,16 @@ from triton import knobs
 
 class Gpu(NamedTuple):
     processors: int
+    # An H100 or a relative, for which the kernels have faster paths.
     hopper: bool
 
 
-def gpu_of(name: str, tensor: torch.Tensor) -> Gpu:
+def describe(name: str, device: torch.device) -> Gpu:
     """The GPU that holds the argument `name`. Raises if the kernels cannot run there."""
-    if tensor.is_cuda:
-        return _describe(name, tensor.device)
-    if tensor.is_cpu and knobs.runtime.interpret:
+    if device.type == "cpu" and knobs.runtime.interpret:
         return Gpu(processors=1, hopper=False)
-    raise ValueError(f"{name} must be on a CUDA or ROCm GPU, not on {tensor.device}")
-
-
-@functools.cache
-def _describe(name: str, device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        raise ValueError(f"{name} must be on a CUDA or ROCm GPU, not on {device}")
     properties = torch.cuda.get_device_properties(device)
     capability = (properties.major, properties.minor)
     # Triton emulates float8_e4m3fn on the AMD GPUs that lack it.
@@ -32,4 +27,7 @@ def _describe(name: str, device: torch.device) -> Gpu:
             f"{name} is on {device} ({properties.name}), which has no FP8: "
             "that needs compute capability 8.9 or newer"
         )
-    return Gpu(properties.multi_processor_count, hopper=nvidia and capability == (9, 0))
+    # Triton's interpreter, which `two_devices` uses without a GPU, lacks Hopper's instructions.
+    interpreted = knobs.runtime.interpret or properties.name.endswith("(simulated)")
+    hopper = nvidia and capability == (9, 0) and not interpreted
+    return Gpu(properties.multi_processor_count, hopper)

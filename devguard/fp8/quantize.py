@@ -1,10 +1,12 @@
 """Floats to float8_e4m3fn, with one scale for each run or tile."""
 
+import functools
+import math
+
 import torch
 import triton
 import triton.language as tl
 
-from devguard import _fp8_triton_device_context
 from devguard.fp8.arguments import (
     FLOAT_DTYPES,
     FP8,
@@ -13,12 +15,13 @@ from devguard.fp8.arguments import (
     check_tensor,
     next_power_of_2,
 )
-from devguard.fp8.gpu import gpu_of
+from devguard.fp8.gpu import describe
+from devguard.fp8.launch import REMEMBERED, Launch, dense
 from devguard.fp8.tracing import opaque
 
 # A block is held in registers between finding its maximum and dividing by it.
 _LARGEST_BLOCK = 256 * 256
-_VALUES_PER_PROGRAM = 4096
+_VALUES_PER_PROGRAM = 2048
 
 
 def act_quant(x: torch.Tensor, block_size: int = 128) -> tuple[torch.Tensor, torch.Tensor]:
@@ -48,80 +51,89 @@ def triton_quantize_fp8_block(
     return _quantize(x, block_m, block_k)
 
 
-def _allocate(x: torch.Tensor, block_m: int, block_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    *rows, columns = shape = x.shape
+def _scales_shape(shape: torch.Size, block_m: int, block_k: int) -> tuple[int, ...]:
+    *rows, columns = shape
     if block_m > 1:
         rows[0] = ceil_div(rows[0], block_m)
-    scales = x.new_empty((*rows, ceil_div(columns, block_k)), dtype=torch.float32)
-    return x.new_empty(shape, dtype=FP8), scales
+    return (*rows, ceil_div(columns, block_k))
 
 
-@opaque(_allocate)
+def _fake(x: torch.Tensor, block_m: int, block_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = x.new_empty(_scales_shape(x.shape, block_m, block_k), dtype=torch.float32)
+    return x.new_empty(x.shape, dtype=FP8), scales
+
+
+@opaque(_fake)
 def _quantize(x: torch.Tensor, block_m: int, block_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    gpu_of("x", x)
-    y, scales = _allocate(x, block_m, block_k)
-    count, columns = x.numel(), x.shape[-1]
-    if count == 0:
-        return y, scales
-    width = next_power_of_2(block_k)
-    if block_m == 1:
-        height = rows_per_program = max(1, _VALUES_PER_PROGRAM // width)
-        if columns % block_k == 0:
-            # With one run to a row, each program reads one unbroken stretch of memory.
-            columns = block_k
-    else:
-        height, rows_per_program = next_power_of_2(block_m), block_m
-    rows = count // columns
-    grid = (ceil_div(rows, rows_per_program) * ceil_div(columns, block_k),)
-    warps = min(max(height * width // 2048, 4), 16)
-    with _fp8_triton_device_context(x):
-        _quantize_kernel[grid](
-            x.contiguous(),
-            y,
-            scales,
-            rows,
-            columns,
-            block_m,
-            block_k,
-            height,
-            width,
-            num_warps=warps,
-        )
+    launch, scales_shape = _plan(x.device, x.dtype, x.shape, block_m, block_k)
+    x = dense(x)
+    y = torch.empty_like(x, dtype=FP8)
+    scales = x.new_empty(*scales_shape, dtype=torch.float32)
+    if launch:
+        launch(y, scales, x)
     return y, scales
+
+
+@functools.lru_cache(REMEMBERED)
+def _plan(
+    device: torch.device, dtype: torch.dtype, shape: torch.Size, block_m: int, block_k: int
+) -> tuple[Launch | None, tuple[int, ...]]:
+    gpu = describe("x", device)
+    scales_shape = _scales_shape(shape, block_m, block_k)
+    programs = math.prod(scales_shape)
+    if programs == 0:
+        return None, scales_shape
+    columns = shape[-1]
+    height, width = next_power_of_2(block_m), next_power_of_2(block_k)
+    if block_m == 1:
+        height = max(1, _VALUES_PER_PROGRAM // width)
+        programs = ceil_div(programs, height)
+        if columns % block_k == 0:
+            columns = block_k  # with one run to a row, the kernel needs no division to find it
+    sizes = (shape.numel() // columns, columns, ceil_div(columns, block_k))
+    constants = (block_m, block_k, height, width, gpu.hopper)
+    warps = min(max(height * width // 1024, 4), 16)
+    return Launch(_quantize_kernel, programs, *sizes, *constants, num_warps=warps), scales_shape
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _quantize_kernel(
-    x_ptr,
     y_ptr,
     scales_ptr,
+    x_ptr,
     rows,
     columns,
+    blocks_across,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    BY_RECIPROCAL: tl.constexpr,
 ):
     """A program takes one tile, padded to HEIGHT x WIDTH, or HEIGHT runs if BLOCK_M is 1."""
-    ROWS: tl.constexpr = HEIGHT if BLOCK_M == 1 else BLOCK_M
-    across = tl.cdiv(columns, BLOCK_K)
-    tile = tl.program_id(0)
     i, j = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
-    row = (tile // across).to(tl.int64) * ROWS + i
-    column = (tile % across).to(tl.int64) * BLOCK_K + j
-    inside = (i < ROWS) & (row < rows) & (j < BLOCK_K) & (column < columns)
+    block = tl.program_id(0).to(tl.int64)
+    if BLOCK_M == 1:
+        block = block * HEIGHT + i
+        row = block // blocks_across
+        row_inside = row < rows
+    else:
+        row = block // blocks_across * BLOCK_M + i
+        row_inside = (row < rows) & (i < BLOCK_M)
+    column = block % blocks_across * BLOCK_K + j
+    inside = row_inside & (column < columns) & (j < BLOCK_K)
     x = tl.load(x_ptr + row * columns + column, mask=inside, other=0.0).to(tl.float32)
 
     # A float maximum skips NaN. As integers, magnitudes keep their order and NaN is the largest.
     magnitude = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
     if BLOCK_M == 1:
         scale = _scale(tl.max(magnitude, axis=1, keep_dims=True))
-        tl.store(scales_ptr + row * across + tile % across, scale, mask=row < rows)
+        tl.store(scales_ptr + block, scale, mask=row_inside)
     else:
         scale = _scale(tl.max(magnitude))
-        tl.store(scales_ptr + tile, scale)
+        tl.store(scales_ptr + block, scale)
     # `/` is approximate, and would round some values to the wrong FP8 neighbour.
-    y = tl.div_rn(x, scale)
+    y = _divide_by_reciprocal(x, scale) if BY_RECIPROCAL else tl.div_rn(x, scale)
     tl.store(y_ptr + row * columns + column, y.to(tl.float8e4nv), mask=inside)
 
 
@@ -129,3 +141,16 @@ def _quantize_kernel(
 def _scale(largest_bits):
     scale = tl.div_rn(largest_bits.to(tl.float32, bitcast=True), 448.0)
     return tl.where(scale == 0, 1.0, scale)
+
+
+@triton.jit
+def _divide_by_reciprocal(x, scale):
+    """`div_rn`'s result from one division for each block: multiply, then correct the rounding."""
+    # A tiny scale's reciprocal would overflow.
+    boost = tl.where(scale < 2.0**-64, 2.0**64, 1.0)
+    x, scale = x * boost, scale * boost
+    reciprocal = tl.div_rn(1.0, scale)
+    y = x * reciprocal
+    # Finite values over an infinite scale are 0, not NaN. `-x` would lose the sign of a zero.
+    excess = tl.fma(y, tl.where(reciprocal == 0, 0.0, scale), x * -1.0)
+    return tl.fma(excess, reciprocal * -1.0, y)

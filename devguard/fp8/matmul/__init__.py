@@ -1,10 +1,10 @@
 """The block-scaled matmul: its arguments, and which kernel takes them."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
-from devguard.fp8 import matmul_portable
 from devguard.fp8.arguments import (
     FP8,
     OUTPUT_DTYPES,
@@ -15,7 +15,10 @@ from devguard.fp8.arguments import (
     check_scales,
     check_tensor,
 )
-from devguard.fp8.gpu import gpu_of
+from devguard.fp8.gpu import describe
+from devguard.fp8.launch import REMEMBERED, dense
+from devguard.fp8.matmul import cublas, hopper, portable
+from devguard.fp8.matmul.problem import Multiply, Problem
 from devguard.fp8.tracing import opaque
 
 
@@ -33,7 +36,7 @@ def w8a8_block_fp8_matmul_triton(
     values of `A`, and `Bs` one for each `n` x `k` tile of `B`.
     """
     block_n, block_k = _check(A, B, As, Bs, block_size, output_dtype)
-    return _matmul(A, B, As, Bs, block_n, block_k, output_dtype)
+    return _matmul(A, B, As, Bs, block_n, block_k, output_dtype, False)
 
 
 def fp8_block_matmul(
@@ -46,7 +49,7 @@ def fp8_block_matmul(
 ) -> torch.Tensor:
     """`w8a8_block_fp8_matmul_triton`, by the fastest path for the shape and the GPU."""
     block_n, block_k = _check(A, B, As, Bs, block_size, output_dtype)
-    return _matmul(A, B, As, Bs, block_n, block_k, output_dtype)
+    return _matmul(A, B, As, Bs, block_n, block_k, output_dtype, True)
 
 
 def _check(
@@ -86,8 +89,9 @@ def _allocate(
     block_n: int,
     block_k: int,
     dtype: torch.dtype,
+    allow_cublas: bool,
 ) -> torch.Tensor:
-    return A.new_empty((*A.shape[:-1], B.shape[0]), dtype=dtype)
+    return A.new_empty(*A.shape[:-1], B.shape[0], dtype=dtype)
 
 
 @opaque(_allocate)
@@ -99,12 +103,34 @@ def _matmul(
     block_n: int,
     block_k: int,
     dtype: torch.dtype,
+    allow_cublas: bool,
 ) -> torch.Tensor:
-    gpu_of("A", A)
-    C = _allocate(A, B, As, Bs, block_n, block_k, dtype)
-    if A.numel() == 0 or B.numel() == 0:
-        return C.zero_()
-    A = A.contiguous().view(-1, A.shape[-1])
-    As, Bs = As.float().contiguous(), Bs.float().contiguous()
-    matmul_portable.multiply(A, B.contiguous(), As, Bs, C, block_n, block_k)
+    N, K = B.shape
+    problem = Problem(A.shape[:-1].numel(), N, K, block_n, block_k)
+    multiply = _plan(A.device, dtype, problem, allow_cublas)
+    C = _allocate(A, B, As, Bs, block_n, block_k, dtype, allow_cublas)
+    multiply(C, dense(A), dense(B), dense(As.float()), dense(Bs.float()))
     return C
+
+
+@functools.lru_cache(REMEMBERED)
+def _plan(
+    device: torch.device, dtype: torch.dtype, problem: Problem, allow_cublas: bool
+) -> Multiply:
+    gpu = describe("A", device)
+    if 0 in problem:
+        return _zero
+    if problem.M <= portable.FEW_ROWS or not hopper.takes(problem, gpu):
+        return portable.plan(problem, gpu, portable.choose(problem, gpu))
+    tiling = hopper.choose(problem, gpu)
+    if (
+        allow_cublas
+        and cublas.takes(problem, gpu)
+        and hopper.microseconds(problem, gpu, tiling) > 100
+    ):
+        return cublas.multiply
+    return hopper.plan(problem, gpu, tiling)
+
+
+def _zero(C: torch.Tensor, *inputs: torch.Tensor) -> None:
+    C.zero_()
