@@ -1,0 +1,130 @@
+"""What the interpreter cannot run: Hopper's kernel, cuBLAS, races and huge tensors."""
+
+import math
+
+import pytest
+import torch
+from fp8_cases import assert_product, assert_same, needs_gpu, needs_hopper, operands
+
+from devguard import fp8
+from devguard.fp8 import reference
+from devguard.fp8.arguments import FP8, OUTPUT_DTYPES, ceil_div
+from devguard.fp8.gpu import describe
+from devguard.fp8.matmul import cublas, hopper
+from devguard.fp8.matmul.problem import Problem
+
+
+def poisoned(M, N, dtype):
+    return torch.full((M, N), math.nan, dtype=dtype, device="cuda")
+
+
+@needs_hopper
+@pytest.mark.parametrize("tiling", hopper.TILINGS, ids=lambda tiling: f"{tiling.m}x{tiling.n}")
+@pytest.mark.parametrize(
+    ("shape", "splits", "dtype"),
+    [
+        ((2100, 4112, 1712), 1, torch.bfloat16),
+        ((2100, 4112, 16), 1, torch.bfloat16),
+        ((130, 301, 1712), 3, torch.float32),
+    ],
+    ids=["many tiles for each program", "one short block", "uneven shares of K"],
+)
+def test_every_hopper_tiling(device, tiling, shape, splits, dtype):
+    inputs = operands(*shape, device)
+    problem, gpu = Problem(*shape, 128, 128), describe("A", device)
+    multiply = hopper.plan(problem, gpu, tiling._replace(splits=splits))
+    results = [poisoned(*shape[:2], dtype) for _ in range(20)]
+    for C in results:
+        multiply(C, *inputs)
+    assert_product(results[0], *inputs)
+    assert all(torch.equal(C, results[0]) for C in results)
+
+
+@needs_hopper
+@pytest.mark.parametrize("dtype", OUTPUT_DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(260, 2112, 1536), (1028, 144, 512)], ids=str)
+def test_cublas_at_the_edges_of_what_it_takes(device, dtype, shape):
+    if not cublas.takes(Problem(*shape, 128, 128), describe("A", device)):
+        pytest.skip("needs CUDA 12.9")
+    A, B, As, Bs = operands(*shape, device)
+    C = poisoned(*shape[:2], dtype)
+    cublas.multiply(C, A, B, As, Bs)
+    assert_product(C, A, B, As, Bs)
+    A.view(torch.uint8)[0, 0], As[1, 1] = 0x7F, math.inf
+    cublas.multiply(C, A, B, As, Bs)
+    assert not C[:2].isfinite().any() and C[2:].isfinite().all()
+
+
+@needs_gpu
+@pytest.mark.parametrize("M", [8, 64, 1024])
+def test_a_matmul_waits_for_the_one_that_feeds_it(device, M):
+    A, B, As, Bs = operands(M, 2048, 8192, device)
+    narrow, narrow_scales = reference.quantize(torch.randn(64, 8192, device=device) / 64, 128, 128)
+
+    def chain(between):
+        scales = As
+        for _ in range(6):
+            scales = fp8.fp8_block_matmul(A, narrow, scales, narrow_scales)
+            between()
+        return fp8.fp8_block_matmul(A, B, scales, Bs)
+
+    expected = chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    graph.replay()
+    assert expected.isfinite().all()
+    assert_same(result, expected)
+
+
+@pytest.fixture
+def roomy(device):
+    if torch.cuda.mem_get_info()[0] < 16 << 30:
+        pytest.skip("needs 16 GiB of GPU memory")
+    yield device
+    torch.cuda.empty_cache()
+
+
+@needs_gpu
+def test_quantize_and_dequantize_past_2_to_the_31(roomy):
+    x = torch.randn(2**18 + 128, 8192 + 16, dtype=torch.bfloat16, device=roomy)
+    for block_m in (1, 128):
+        y, s = fp8.triton_quantize_fp8_block(x, block_m)
+        expected_y, expected_s = reference.quantize(x[-128:], block_m, 128)
+        assert_same(y[-128:], expected_y)
+        assert_same(s[-128 // block_m :], expected_s)
+    expected = reference.dequantize(y[-128:], s[-1:], 128, 128).float().bfloat16()
+    assert_same(fp8.weight_dequant_block(y, s)[-128:], expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("length", [2**31 - 1, 2**31 + 300])
+def test_one_run_of_values_around_2_to_the_31(roomy, length):
+    x = torch.randn(length, dtype=torch.bfloat16, device=roomy)
+    y, s = fp8.act_quant(x)
+    start = length // 128 * 128
+    expected_y, expected_s = reference.quantize(x[None, start:], 1, 128)
+    assert_same(y[None, start:], expected_y)
+    assert_same(s[None, -1:], expected_s)
+
+
+@needs_gpu
+@pytest.mark.parametrize("block", [128, 64])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2**19 + 128, 128, 4096),
+        (8, 2**19 + 128, 4096),
+        (32, 2**19 + 128, 4096),
+        (2**16, 33024, 128),
+    ],
+    ids=["A", "B with few rows", "B", "C"],
+)
+def test_matmul_past_2_to_the_31(roomy, shape, block):
+    M, N, K = shape
+    # Any code below 0x7F is a finite positive value.
+    A, B = (torch.randint(0x7F, (n, K), dtype=torch.uint8, device=roomy).view(FP8) for n in (M, N))
+    As, Bs = (torch.rand(n, K // block, device=roomy) for n in (M, ceil_div(N, block)))
+    C = fp8.fp8_block_matmul(A, B, As, Bs, [block, block], torch.bfloat16)
+    corner = (A[-128:], B[-128:], As[-128:], Bs[-128 // block :])
+    assert_product(C[-128:, -128:], *corner, block, block)
