@@ -1,0 +1,3 @@
+from devguard.cli import main
+
+main()

@@ -1,0 +1,66 @@
+"""The rules, and what a run reports."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from devguard.analysis.syntax.source import Span
+
+
+class Rule(NamedTuple):
+    name: str
+    summary: str
+
+
+RULES = {
+    "DG001": Rule("unguarded-launch", "A kernel is launched with no device guard."),
+    "DG002": Rule("wrong-device-guard", "The context round a launch does not select its device."),
+    "DG003": Rule("device-not-restored", "The current device or stream is left changed."),
+    "DG004": Rule("tensor-on-wrong-device", "A tensor is made away from those it is used with."),
+    "DG005": Rule("wrong-stream", "A kernel is launched on a stream that is not the caller's."),
+    "DG006": Rule("stale-stream", "The current stream is read once and used later."),
+    "DG007": Rule("device-bound-cache", "A cache of device-bound values ignores the device."),
+    "DG008": Rule("unused-suppression", "A suppression comment silences nothing."),
+}
+
+
+class Fix(NamedTuple):
+    action: str  # "guard" the statement, or "move" the tensor that the call makes
+    tensors: tuple[str, ...]  # any of these will do; the first is best
+
+
+@dataclass(eq=False)
+class Finding:
+    code: str
+    path: str
+    span: Span
+    message: str
+    help: str
+    function: str
+    subject: str  # the kernel, or what is stored or called; with `function`, its baseline key
+    notes: list[str] = field(default_factory=list)
+    fix: Fix | None = None
+    needs_two_gpus: bool = True  # cannot go wrong where a process owns one GPU
+    entry_points: list[str] = field(default_factory=list)
+
+    @property
+    def order(self) -> tuple[str, int, int, str]:
+        return self.path, self.span.row, self.span.column, self.code
+
+
+class Listed(NamedTuple):
+    """A row of `devguard list`."""
+
+    path: str
+    span: Span
+    function: str
+    kernel: str
+    verdict: str
+    reason: str
+
+
+class Problem(NamedTuple):
+    """A file that could not be checked or fixed."""
+
+    path: str
+    cause: str
+    row: int = 0

@@ -1,0 +1,1 @@
+"""Chooses, applies and verifies fixes."""

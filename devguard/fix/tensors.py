@@ -1,0 +1,181 @@
+"""Picks the tensor whose device a fix selects. It must be provably a tensor of the caller's."""
+
+import re
+from collections.abc import Iterator
+
+from devguard.analysis import names
+from devguard.analysis.devices import Place, annotation_names, device_argument
+from devguard.analysis.launches import Launch
+from devguard.analysis.syntax.facts import (
+    ARITHMETIC,
+    Attr,
+    Call,
+    Choice,
+    Const,
+    Free,
+    Index,
+    Items,
+    Local,
+    Op,
+    Param,
+    Path,
+    Term,
+    alternatives,
+    bare,
+    children,
+    last_name,
+)
+from devguard.analysis.values import Frame
+from devguard.analysis.verdicts import Analysis
+from devguard.findings import Fix
+
+# Methods that only a tensor has, and methods that give a tensor when called on one.
+_TENSOR_METHODS = frozenset(
+    ("contiguous", "new_empty", "new_zeros", "new_ones", "new_full", "permute", "unsqueeze")
+)
+_VIEWS = _TENSOR_METHODS | {"view", "reshape", "flatten", "squeeze", "transpose", "t", "expand"}
+_VIEWS |= {"to", "float", "half", "int", "long", "clone", "detach", "view_as", "T", "mT", "data"}
+_HOLDERS = frozenset(("dict", "tuple", "list", "TensorDescriptor", "from_tensor", "reinterpret"))
+_UNSAFE_NAME = re.compile(r"(?:^|_)(?:cpu|host|pinned|uva|np|desc|descriptor|self|cls|ctx)(?:$|_)")
+_OTHER_BACKEND = re.compile(r"(?<![a-z])(?:xpu|npu|ascend|mlu|musa|hpu|cpu)(?![a-z])")
+_BACKEND_CODE = (
+    "torch.xpu",
+    "torch.npu",
+    "torch_npu",
+    "torch.mlu",
+    "torch_musa",
+    "extra.ascend",
+    "extra.cann",
+)
+_ENOUGH = 6
+
+
+def plan_guard(analysis: Analysis, launch: Launch) -> tuple[Fix | None, str]:
+    """A fix, or the reason that there is none."""
+    frame = launch.function.frame
+    if obstacle := launch.call.obstacle or _backend_obstacle(analysis, launch):
+        return None, obstacle
+    if launch.stream and Place.CURRENT in analysis.contexts.stream_places(launch.stream, frame):
+        return None, "its stream belongs to the device that is current now"
+    if tensors := _tensors(analysis, launch, launch.call):
+        return Fix("guard", tensors), ""
+    return None, "no argument is provably a tensor on the caller's device"
+
+
+def plan_move(analysis: Analysis, launch: Launch, allocation: Call) -> Fix | None:
+    """For a tensor made on the current device: name the right one, or else select it."""
+    device = device_argument(allocation)
+    tensors = _tensors(analysis, launch, allocation)
+    if not tensors or "inside a" in allocation.obstacle:
+        return None
+    if (isinstance(device, Const) and device.value == "cuda") or (
+        last_name(allocation) == "cuda" and not allocation.arguments
+    ):
+        return Fix("move", tensors)
+    return (
+        None
+        if allocation.obstacle or _backend_obstacle(analysis, launch)
+        else Fix("guard", tensors)
+    )
+
+
+def _backend_obstacle(analysis: Analysis, launch: Launch) -> str:
+    if analysis.fix_guard:
+        return ""
+    module = launch.function.module
+    inside = module.path.removeprefix(analysis.package.parent).lower()
+    named = _OTHER_BACKEND.search(inside) and "cpu" not in inside
+    if named or (module.contains(-1, *_BACKEND_CODE) and not module.contains(-1, "cuda")):
+        return "this file is written for another backend; set `fix-guard` to that backend's guard"
+    return ""
+
+
+def _tensors(analysis: Analysis, launch: Launch, at: Call) -> tuple[str, ...]:
+    """The names that hold one of the launch's tensors when the call `at` runs, best first."""
+    frame, found = launch.function.frame, dict[str, bool]()
+    now = frame.definition.call_order[at]
+    for term, is_argument in _candidates(launch.call):
+        if isinstance(term, Local):
+            in_reach = term.born <= now and (term.died is None or term.died > now)
+        else:
+            in_reach = at is launch.call
+        name = last_name(term)
+        if (in_reach or (is_argument and at is launch.call)) and name not in found:
+            if not _UNSAFE_NAME.search(name.lower()) and _is_tensor(
+                analysis, term, frame, at.where.path
+            ):
+                origins = analysis.devices.origins(term, frame)
+                if origins and all(origin.place is Place.GIVEN for origin in origins):
+                    found[name] = any(isinstance(origin.term, Call) for origin in origins)
+        if len(found) == _ENOUGH:
+            break
+    return tuple(sorted(found, key=found.__getitem__))  # inputs before fresh allocations
+
+
+def _candidates(call: Call) -> Iterator[tuple[Term, bool]]:
+    """The names among the arguments, then those that the arguments are views or holders of."""
+    queue, seen = list(call.arguments), set(call.arguments)
+    for position, term in enumerate(queue):
+        is_argument = position < len(call.arguments)
+        if isinstance(term, Local) or (isinstance(term, Free) and is_argument):
+            yield term, is_argument
+        inner: tuple[Term, ...] = ()
+        if isinstance(term, Local | Items) or (isinstance(term, Op) and term.name == "star"):
+            inner = children(term)
+        elif isinstance(term, Index) or (isinstance(term, Attr) and term.name in _VIEWS):
+            inner = (term.base,)
+        elif isinstance(term, Call):
+            name = last_name(term)
+            if name in _HOLDERS or (name.endswith("_like") and "device" not in term.keywords):
+                inner = term.arguments
+            elif (
+                isinstance(term.func, Attr)
+                and name != "to"
+                and (name in _VIEWS or name == "data_ptr")
+            ):
+                inner = (term.func.base,)
+        queue += [each for each in inner if each not in seen]
+        seen.update(inner)
+
+
+def _is_tensor(analysis: Analysis, term: Term, frame: Frame, path: Path) -> bool:
+    def check(inner: Term) -> bool:
+        return _is_tensor(analysis, inner, frame, path)
+
+    if isinstance(term, Local):
+        if any(not use or use[-1] in path for use in term.tensor_uses):
+            return not _is_doubtful(bare(term))
+        return check(term.value)
+    if isinstance(term, Free):
+        bindings = names.free_name(analysis.package, term.name, frame)
+        return (
+            len(bindings) == 1
+            and isinstance(bindings[0], tuple)
+            and _is_tensor(analysis, *bindings[0], ())
+        )
+    if isinstance(term, Param):
+        return bool(annotation_names(term)) and not _is_doubtful(term)
+    if isinstance(term, Choice):
+        return all(map(check, alternatives(term))) or all(
+            not isinstance(bare(arm), Choice) and check(arm) for _, arm in term.arms
+        )
+    if isinstance(term, Index) or (isinstance(term, Attr) and term.name in _VIEWS):
+        return not isinstance(bare(term.base), Attr) and check(term.base)
+    if isinstance(term, Op):
+        return term.name in ARITHMETIC and any(map(check, term.operands))
+    if not isinstance(term, Call):
+        return False
+    if last_name(term) in analysis.packs.words("allocators", "like-allocators"):
+        return bool(analysis.resolver.roles(term.func, frame) & {"allocators", "like-allocators"})
+    if isinstance(method := term.func, Attr):
+        return method.name in _TENSOR_METHODS or (method.name in _VIEWS and check(method.base))
+    return False
+
+
+def _is_doubtful(term: Term) -> bool:
+    """A parameter that may be None or another type, or a descriptor."""
+    if isinstance(term, Param):
+        words = annotation_names(term) - {"torch", "nn"}
+        is_plain = all(word.endswith("Tensor") or word == "Parameter" for word in words)
+        return not is_plain or term.default is not None or bool(term.star)
+    return isinstance(term, Call) and last_name(term) in _HOLDERS
