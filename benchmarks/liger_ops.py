@@ -10,9 +10,11 @@ Exits 1 on any disagreement. Without a GPU the devices are simulated and nothing
 import argparse
 import importlib
 import json
+import logging
 import multiprocessing
 import os
 import sys
+import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
@@ -138,12 +140,21 @@ def note_launches(apply, sites):
     return noted
 
 
+def load(tree, name):
+    sys.path.insert(0, str(tree))
+    module_name, _, class_name = name.partition(".")
+    with two_devices():  # so that Liger finds a GPU when it is imported
+        module = importlib.import_module(f"liger_kernel.ops.{module_name}")
+    for value in vars(module).values():
+        if isinstance(value, triton.runtime.Autotuner):
+            del value.configs[2:]  # compiling every candidate takes minutes
+    return getattr(module, class_name)
+
+
 def examine(tree, name, compile_too):
     warnings.simplefilter("ignore")
-    sys.path.insert(0, str(tree))
-    module, _, class_name = name.partition(".")
-    with two_devices():  # so that Liger finds a GPU when it is imported
-        function = getattr(importlib.import_module(f"liger_kernel.ops.{module}"), class_name)
+    logging.disable()  # Dynamo logs a page for each kernel that it cannot trace
+    started, function = time.perf_counter(), load(tree, name)
 
     def apply(*args):
         return function.apply(*args)
@@ -170,6 +181,7 @@ def examine(tree, name, compile_too):
         else:
             result.compiled = level
             break
+    print(f"{time.perf_counter() - started:3.0f} s  {name} in {tree}", file=sys.stderr)
     return result
 
 

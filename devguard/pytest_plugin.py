@@ -32,18 +32,25 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # Before the project is imported: modules often count the GPUs once, or skip without one.
-    if not early_config.known_args_namespace.devguard:
-        return
+    if early_config.known_args_namespace.devguard:
+        _start(early_config)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # The hook above is not called for a plugin that a conftest.py loads.
+    if config.getoption("devguard") and _SESSION_DEVICES not in config.stash:
+        _start(config)
+
+
+def _start(config: pytest.Config) -> None:
     try:
         from devguard.testing.redirect import tests_on_other_device
     except ModuleNotFoundError as error:
         raise pytest.UsageError(f"--devguard: {error}") from error
-    is_test_file = functools.cache(functools.partial(_is_test_file, early_config))
+    is_test_file = functools.cache(functools.partial(_is_test_file, config))
     session = ExitStack()
-    early_config.add_cleanup(session.close)
-    early_config.stash[_SESSION_DEVICES] = session.enter_context(
-        tests_on_other_device(is_test_file)
-    )
+    config.add_cleanup(session.close)
+    config.stash[_SESSION_DEVICES] = session.enter_context(tests_on_other_device(is_test_file))
 
 
 def _is_test_file(config: pytest.Config, filename: str) -> bool:

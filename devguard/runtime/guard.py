@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
-from torch import _C, cuda
+from torch import _C, Tensor, cuda
 from torch.compiler import is_dynamo_compiling
 
 P = ParamSpec("P")
@@ -29,17 +29,16 @@ def device_context(tensor_or_device: HasDevice | torch.device | str) -> Abstract
     Where there is nothing to switch (one GPU, a CPU or meta tensor, or the device is already
     current) the result is a `contextlib.nullcontext`.
     """
-    device: Any = getattr(tensor_or_device, "device", tensor_or_device)
-    # The usual case. `_cuda_getDevice` is `cuda.current_device` less two Python calls.
-    if (
-        not is_dynamo_compiling()
-        and type(device) is torch.device
-        and device in _CUDA_DEVICES
-        and cuda._initialized
-        and device.index == _C._cuda_getDevice()
-    ):
-        return _STAY
-    return _switch_to(device)
+    if not is_dynamo_compiling():
+        # The usual case, a device that is already current, with as few calls as possible.
+        index = -1
+        if isinstance(tensor_or_device, Tensor):
+            index = tensor_or_device.get_device()
+        elif isinstance(tensor_or_device, torch.device) and tensor_or_device in _CUDA_DEVICES:
+            index = tensor_or_device.index
+        if index >= 0 and cuda._initialized and index == _C._cuda_getDevice():
+            return _STAY
+    return _switch_to(getattr(tensor_or_device, "device", tensor_or_device))
 
 
 def _switch_to(device: Any) -> AbstractContextManager[Any]:
@@ -86,13 +85,13 @@ def guarded(function: Callable[P, R]) -> Callable[P, R]:
 
 def _first_tensor(
     args: tuple[object, ...], kwargs: dict[str, object], parameters: tuple[str, ...]
-) -> torch.Tensor | None:
+) -> Tensor | None:
     for value in args:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             return value
     # Declared order first, so that the order of keywords in a call does not matter.
     for name in (*parameters, *kwargs):
         value = kwargs.get(name)
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             return value
     return None

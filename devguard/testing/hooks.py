@@ -92,6 +92,9 @@ LOAD = Hook("triton.compiler:CompiledKernel", "_init_handles")
 LAUNCHER = Hook("triton.compiler:CompiledKernel", "run")
 TIME_CONFIG = Hook("triton.runtime:Autotuner", "_bench")
 TUNING_DISK_CACHE = Hook("triton.runtime:Autotuner", "check_disk_cache")
+# A launcher takes the grid (3), the stream, the function and four more before the kernel's own.
+STREAM_ARGUMENT = 3
+KERNEL_ARGUMENTS = slice(9, None)
 
 # Triton's interpreter.
 _INTERPRETER = "triton.runtime.interpreter"

@@ -12,9 +12,7 @@ from devguard.testing import hooks
 from devguard.testing.errors import DeviceSafetyError, Site, user_frames, user_site, was_swallowed
 from devguard.testing.labels import HOST, index_of, tensors_in, unobserved
 
-# A launcher takes the grid (3), the stream, the function and four more before the kernel's own.
-STREAM_ARGUMENT = 3
-KERNEL_ARGUMENTS = 9
+__tracebackhide__ = True  # pytest then ends a traceback at the launch
 
 _SWITCHES = (
     hooks.SET_DEVICE,
@@ -154,8 +152,8 @@ def _loaded_on(kernel: Any) -> int:
 
 def _launch(kernel: Any, launcher: Callable[..., Any], *args: Any) -> Any:
     if _scopes:  # a launcher can be kept for longer than the block
-        _check_tensors(kernel.name, args[KERNEL_ARGUMENTS:])
-        _check_handles(kernel, args[STREAM_ARGUMENT])
+        _check_tensors(kernel.name, args)
+        _check_handles(kernel, args[hooks.STREAM_ARGUMENT])
     return launcher(*args)
 
 

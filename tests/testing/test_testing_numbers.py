@@ -85,6 +85,14 @@ def test_narrow_dot(x, dtype):
     assert torch.equal(run(body, x.to(dtype)), x @ x)
 
 
+def test_dot_takes_every_precision_of_a_gpu(x):
+    @triton.jit
+    def body(x, scalar):
+        return tl.dot(x, x, input_precision="bf16x3")
+
+    assert torch.equal(run(body, x.round()), x.round() @ x.round())
+
+
 def test_scalars_and_loop_variables_are_tensors(x):
     @triton.jit
     def body(x, scalar):
@@ -125,11 +133,12 @@ def test_closures_and_methods(x):
 
 
 @pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_capability() < (9, 0), reason="needs TMA"
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (9, 0), reason="needs Hopper"
 )
-def test_descriptors_are_checked_and_read(x):
+def test_descriptors_and_dependent_launches(x):
     @triton.jit
     def copy_kernel(source, destination):
+        tl.extra.cuda.gdc_wait()
         destination.store([0, 0], source.load([0, 0]))
 
     def launch(x):

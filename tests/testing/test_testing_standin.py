@@ -89,6 +89,12 @@ def test_gradients_return_to_each_device(d):
         assert (leaf.grad.device, leaf.grad.tolist()) == (leaf.device, [0, 1])
 
 
+def test_a_gradient_that_torch_must_copy_stays_on_its_device(d):
+    x = torch.ones(2, 3, device=d.other, requires_grad=True)
+    x.t().backward(torch.ones(3, 2, device=d.other))
+    assert x.grad.device == d.other
+
+
 def test_a_model_trains_with_checkpointing(d):
     torch.manual_seed(0)
     model = torch.nn.Linear(faults.SIZE, 1).to(d.other)

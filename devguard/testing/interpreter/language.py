@@ -5,6 +5,7 @@ The interpreter can do this only for functions defined while TRITON_INTERPRET=1 
 
 import ast
 import builtins
+import dataclasses
 import functools
 import inspect
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.language import core
 from triton.language.extra import libdevice as portable_libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
@@ -29,6 +31,14 @@ def install(patches: hooks.Patches) -> Callable[[Any], Callable[..., Any]]:
     patches.callback(hooks.PATCH_LANGUAGE(install).restore)
     patches.set(tl, "range", _range)
     patches.set(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    builder, precisions = hooks.BUILDER.value, CUDAOptions.allowed_dot_input_precisions
+    options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
+    patches.set(builder, "options", options)
+    # These order a kernel against its neighbours, and here nothing overlaps.
+    for module in (tl.extra.cuda, tl.extra.cuda.gdc):
+        patches.set(module, "gdc_wait", lambda: None)
+        patches.set(module, "gdc_launch_dependents", lambda: None)
 
     patches.replace(hooks.EXTERNAL_CALL, libdevice.call)
     for name, function in list(vars(cuda_libdevice).items()):

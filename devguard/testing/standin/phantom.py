@@ -72,6 +72,7 @@ def _share_streams(patches: hooks.Patches, driver: Any) -> None:
     patches.callback(follow, first)
     patches.set(stream_class, "__new__", staticmethod(new))
     patches.set(stream_class, "__eq__", lambda a, b: equal(a, b) and index_of(a) == index_of(b))
+    patches.set(stream_class, "__ne__", object.__ne__)  # the opposite of `__eq__`
     patches.set(stream_class, "device_index", property(index_of))
     patches.set(stream_class, "device", property(lambda s: torch.device("cuda", index_of(s))))
     current.install(patches, first, follow)

@@ -14,7 +14,6 @@ from devguard.testing.errors import user_site
 from devguard.testing.interpreter import floats, launch
 from devguard.testing.labels import HOST, PINNED, index_of, label_of, tensors_in
 from devguard.testing.standin import current, streams, tensors
-from devguard.testing.watch import KERNEL_ARGUMENTS
 
 _H100 = SimpleNamespace(
     name="NVIDIA H100 (simulated)",
@@ -110,8 +109,8 @@ def _skip_compiling(
 
 def _load(kernel: Any) -> None:
     def launcher(*args: Any) -> None:
-        _refuse_host_tensors(kernel.name, args[KERNEL_ARGUMENTS:])
-        launch.interpret(kernel.src, args[:3], args[KERNEL_ARGUMENTS:])
+        _refuse_host_tensors(kernel.name, args[hooks.KERNEL_ARGUMENTS])
+        launch.interpret(kernel.src, args[:3], args[hooks.KERNEL_ARGUMENTS])
 
     if kernel.module is None:
         kernel.module = kernel.function = id(kernel)

@@ -125,7 +125,7 @@ class _Operators(hooks.DISPATCH_MODE.value):  # type: ignore[misc,name-defined]
         kwargs = kwargs or {}
         labels = _gpu_labels(tensors_in((args, kwargs))) if _memory else []
         if not labels or func.name().startswith(_CROSS_DEVICE_OPERATORS):
-            return func(*args, **kwargs)
+            return _run_operator(func, args, kwargs)
         if func.namespace not in _BUILT_IN_NAMESPACES:
             # A custom operator is user code: run its CUDA body, and let that see the labels.
             with _observed():
@@ -137,9 +137,15 @@ class _Operators(hooks.DISPATCH_MODE.value):  # type: ignore[misc,name-defined]
                 f"cuda:{labels[0]} and cuda:{labels[1]}, in {func.name()}"
             )
         else:
-            result = func(*args, **kwargs)
+            result = _run_operator(func, args, kwargs)
         _adopt(tensors_in(result), labels[0])
         return result
+
+
+def _run_operator(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # By now a `device=` names the real device, and must not be taken for a user's request.
+    with hooks.NO_FUNCTION_MODES():
+        return func(*args, **kwargs)
 
 
 @contextmanager
