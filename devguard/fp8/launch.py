@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from triton import knobs
+from triton.runtime import driver
 
 from devguard import _fp8_triton_device_context
 
@@ -24,16 +26,26 @@ class Launch:
         self.numbers = numbers
         # Triton 3.9 warns unless told, because its default is about to change.
         self.options = {"enable_fp_fusion": True, **options}
-        self._bound: dict[torch.device, Any] = {}
+        self._compiled: dict[torch.device, Any] = {}
 
     def __call__(self, output: torch.Tensor, *inputs: Any) -> None:
         device = output.device
+        arguments = (output, *inputs, *self.numbers)
         with _fp8_triton_device_context(output):
-            if bound := self._bound.get(device):
-                bound(output, *inputs, *self.numbers)
-            # Under TRITON_INTERPRET=1 there is no compiled kernel to keep.
-            elif compiled := self.kernel[self.grid](output, *inputs, *self.numbers, **self.options):
-                self._bound[device] = compiled[self.grid]
+            # Under TRITON_INTERPRET=1 nothing is compiled, and this stays None.
+            compiled = self._compiled.get(device)
+            if compiled is None or _is_profiled():
+                self._compiled[device] = self.kernel[self.grid](*arguments, **self.options)
+                return
+            stream = driver.active.get_current_stream(device.index)
+            handles = (stream, compiled.function, compiled.packed_metadata)
+            # The Nones stand for a profiler's metadata and its two hooks.
+            compiled.run(*self.grid, *handles, None, None, None, *arguments)
+
+
+def _is_profiled() -> bool:
+    hook = knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

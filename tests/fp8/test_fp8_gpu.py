@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import triton
 from fp8_cases import assert_product, assert_same, needs_gpu, needs_hopper, operands
 
 from devguard import fp8
@@ -75,6 +76,15 @@ def test_a_matmul_waits_for_the_one_that_feeds_it(device, M):
     graph.replay()
     assert expected.isfinite().all()
     assert_same(result, expected)
+
+
+@needs_gpu
+def test_a_profiler_sees_remembered_launches(device, monkeypatch):
+    x, seen = torch.randn(2, 128, device=device), []
+    fp8.act_quant(x)
+    monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [seen.append])
+    fp8.act_quant(x)
+    assert [launch.get()["name"] for launch in seen] == ["_quantize_kernel"]
 
 
 @pytest.fixture

@@ -123,11 +123,8 @@ def _plan(
     if problem.M <= portable.FEW_ROWS or not hopper.takes(problem, gpu):
         return portable.plan(problem, gpu, portable.choose(problem, gpu))
     tiling = hopper.choose(problem, gpu)
-    if (
-        allow_cublas
-        and cublas.takes(problem, gpu)
-        and hopper.microseconds(problem, gpu, tiling) > 100
-    ):
+    estimate = hopper.microseconds(problem, gpu, tiling)
+    if allow_cublas and cublas.takes(problem, gpu) and cublas.is_faster(problem, estimate):
         return cublas.multiply
     return hopper.plan(problem, gpu, tiling)
 

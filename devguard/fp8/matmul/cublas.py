@@ -22,6 +22,17 @@ def takes(problem: Problem, gpu: Gpu) -> bool:
     )
 
 
+def is_faster(problem: Problem, microseconds: float) -> bool:
+    """Than Hopper's kernel, given that kernel's estimated time.
+
+    cuBLAS starts and ends a tile more slowly and needs A's scales transposed, but is a few percent
+    faster in between.
+    """
+    if problem.K >= 4096:
+        return microseconds > 50 or problem.M >= 2048
+    return problem.K >= 1024 and microseconds > 120
+
+
 def multiply(
     C: torch.Tensor, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
 ) -> None:

@@ -14,6 +14,7 @@ from devguard.fp8.matmul.hopper_kernel import hopper_kernel
 from devguard.fp8.matmul.problem import Multiply, Problem
 from devguard.fp8.matmul.schedule import MOST_SPLITS, overlap_option, summed
 
+_BYTES_PER_MICROSECOND = 2.8e6
 _FP8_TILE = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2)
 
 
@@ -30,7 +31,7 @@ class Tiling(NamedTuple):
 TILINGS = (
     Tiling(64, 64, stages=12, step=0.20),
     Tiling(64, 128, stages=8, step=0.28),
-    Tiling(128, 64, stages=8, step=0.28),
+    Tiling(128, 64, stages=8, step=0.27),
     Tiling(128, 128, stages=6, step=0.41),
     Tiling(128, 256, stages=4, step=0.77),
 )
@@ -53,9 +54,16 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
 
 
 def microseconds(problem: Problem, gpu: Gpu, tiling: Tiling) -> float:
+    """A rough time, fitted to an H100 well enough to rank the tilings."""
+    M, N, K, _, _ = problem
     splits, share = problem.split(tiling.splits)
     waves = ceil_div(math.prod(problem.tiles(tiling.m, tiling.n)) * splits, gpu.processors)
-    return waves * (share + 1) * tiling.step + (splits > 1) * 2
+    multiplying = waves * (share + 1) * tiling.step
+    reading = (M + N) * K / _BYTES_PER_MICROSECOND
+    last_store = tiling.m * tiling.n / 32768
+    summing = 1 + splits * M * N * 3e-6 if splits > 1 else 0
+    # Reading and multiplying overlap, but not perfectly.
+    return max(reading, multiplying) + multiplying / 10 + last_store + summing
 
 
 def plan(problem: Problem, gpu: Gpu, tiling: Tiling) -> Multiply:

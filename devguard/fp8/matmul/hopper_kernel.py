@@ -64,14 +64,14 @@ def hopper_kernel(
     gdc_launch_dependents()
 
     ring = (a, b, a_scales, b_scales, full, empty)
-    work = (tiles_m, tiles_n, splits, share, blocks)
+    work = (M, N, blocks, tiles_m, tiles_n, splits, share)
     # The lists give the warps and the registers of every role but the first.
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (_multiply, (ring, work, c_ptr, M, N, 0)),
+                (_multiply, (ring, work, c_ptr, 0)),
                 (_copy_tiles, (ring, work, a_tiles, b_tiles)),
-                (_copy_scales, (ring, work, a_scales_ptr, b_scales_ptr, M, N)),
+                (_copy_scales, (ring, work, a_scales_ptr, b_scales_ptr)),
             ],
             [1, 2],
             [40, 40],
@@ -79,10 +79,10 @@ def hopper_kernel(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (ring, work, c_ptr, M, N, 0)),
-                (_multiply, (ring, work, c_ptr, M, N, 1)),
+                (_multiply, (ring, work, c_ptr, 0)),
+                (_multiply, (ring, work, c_ptr, 1)),
                 (_copy_tiles, (ring, work, a_tiles, b_tiles)),
-                (_copy_scales, (ring, work, a_scales_ptr, b_scales_ptr, M, N)),
+                (_copy_scales, (ring, work, a_scales_ptr, b_scales_ptr)),
             ],
             [4, 1, 2],
             [232, 40, 40],
@@ -91,17 +91,22 @@ def hopper_kernel(
 
 @gluon.jit
 def _jobs(work):
-    return work[0] * work[1] * work[2]
+    _, _, _, tiles_m, tiles_n, splits, _ = work
+    return tiles_m * tiles_n * splits
 
 
 @gluon.jit
 def _job(job, ring, work):
     """A job's first row and column, which share of K it takes, and that share's range of blocks."""
-    tiles_m, tiles_n, splits, share, blocks = work
+    M, _, blocks, tiles_m, tiles_n, splits, share = work
+    TILE_M: gl.constexpr = ring[0].shape[1]
+    TILE_N: gl.constexpr = ring[1].shape[1]
     i, j, split = locate(job, tiles_m, tiles_n, splits)
+    # Copying rows that do not exist is slow, so the last tile overlaps the one above it instead.
+    # Both store the same values there.
+    top = gl.maximum(gl.minimum(i * TILE_M, M - TILE_M), 0)
     first = split * share
-    last = gl.minimum(first + share, blocks)
-    return i * ring[0].shape[1], j * ring[1].shape[1], split, first, last
+    return top, j * TILE_N, split, first, gl.minimum(first + share, blocks)
 
 
 @gluon.jit
@@ -127,12 +132,12 @@ def _copy_tiles(ring, work, a_tiles, b_tiles):
 
 
 @gluon.jit
-def _copy_scales(ring, work, a_scales_ptr, b_scales_ptr, M, N):
+def _copy_scales(ring, work, a_scales_ptr, b_scales_ptr):
     _, _, a_scales, b_scales, full, empty = ring
     GROUPS: gl.constexpr = a_scales.shape[0] // full.shape[0]
     B_SCALES: gl.constexpr = b_scales.shape[0] // full.shape[0]
     LANES: gl.constexpr = gl.BlockedLayout([1], [32], [2], [0])
-    blocks = work[4].to(gl.int64)
+    M, N, blocks = work[0], work[1], work[2].to(gl.int64)
     slot, lap = gl.to_tensor(0), gl.to_tensor(1)
     for job in range(gl.program_id(0), _jobs(work), gl.num_programs(0)):
         top, left, _split, first, last = _job(job, ring, work)
@@ -149,9 +154,10 @@ def _copy_scales(ring, work, a_scales_ptr, b_scales_ptr, M, N):
 
 
 @gluon.jit
-def _multiply(ring, work, c_ptr, M, N, GROUP: gl.constexpr):
+def _multiply(ring, work, c_ptr, GROUP: gl.constexpr):
     """Computes 64 rows of each tile. A tile 256 wide is taken in halves, to fit the registers."""
     a, b, a_scales, b_scales, full, empty = ring
+    M, N = work[0], work[1]
     STAGES: gl.constexpr = full.shape[0]
     GROUPS: gl.constexpr = a_scales.shape[0] // STAGES
     B_SCALES: gl.constexpr = b_scales.shape[0] // STAGES

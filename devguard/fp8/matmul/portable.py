@@ -1,5 +1,6 @@
 """The matmul for any GPU, shape and block size. On Hopper it is the fastest for a few rows."""
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -25,10 +26,15 @@ class Tiling(NamedTuple):
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
     tile_m = min(max(next_power_of_2(problem.M), FEW_ROWS), 64)
     tile_n = 128 if problem.M > 256 else 64
-    down, across = problem.tiles(tile_m, tile_n)
-    # Two programs on each processor keep memory busy, if each has enough of K to pay for the sum.
-    splits = max(min(2 * gpu.processors // (down * across), problem.K // 896, MOST_SPLITS), 1)
-    stages = 5 if gpu.hopper and tile_m == FEW_ROWS else 3
+    tiles = math.prod(problem.tiles(tile_m, tile_n))
+    # Two programs on each processor keep memory busy.
+    wanted = 2 * gpu.processors
+    # The more tiles there are to add up, the longer a share of K must be to pay for that.
+    shortest_share = max(tiles // 8, 3)
+    splits = max(min(wanted // tiles, problem.blocks // shortest_share, MOST_SPLITS), 1)
+    stages = 3  # what the shared memory of every GPU has room for
+    if gpu.hopper and tile_m == FEW_ROWS:
+        stages = 5 if tiles <= wanted else 4
     return Tiling(tile_m, tile_n, stages, splits)
 
 

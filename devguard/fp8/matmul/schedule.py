@@ -11,7 +11,7 @@ from devguard.fp8.launch import Launch
 from devguard.fp8.matmul.problem import Multiply, Problem
 
 # More shares than this cost more to add up than they save.
-MOST_SPLITS = 16
+MOST_SPLITS = 8
 _SUMS_PER_PROGRAM = 512
 
 
