@@ -67,10 +67,6 @@ def operators():
         "kl_div.LigerKLDivLossFunction": (log_p, q),
         "layer_norm.LigerLayerNormFunction": (x, w, b, EPS),
         "modulated_rms_norm.LigerModulatedRMSNormFunction": (x, w, y, leaf(), EPS),
-        "multi_token_attention.LigerMultiTokenAttentionFunction": (
-            leaf(1, 2, 16, 16),
-            leaf(2, 2, 1, 1),
-        ),
         "poly_norm.LigerPolyNormFunction": (x, leaf(3), torch.tensor(0.5, requires_grad=True)),
         "qwen2vl_mrope.LigerQwen2VLMRopeFunction": (
             *(heads(), heads(), angles(3, 1), angles(3, 1)),
