@@ -49,7 +49,7 @@ class Baseline:
 
     def _key(self, finding: Finding) -> Key:
         path = os.path.relpath(finding.path, self._folder).replace(os.sep, "/")
-        return Key(path, finding.function, finding.code, finding.subject)
+        return Key(path, finding.function.name, finding.code, finding.subject)
 
     def path_of(self, key: Key) -> str:
         return os.path.normpath(os.path.join(self._folder, key.path))

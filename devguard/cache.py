@@ -1,6 +1,6 @@
-"""Keeps each file's facts between runs. A missing, stale or damaged cache is simply not used.
+"""Keeps what is known of a package between runs. A missing, stale or damaged cache is not used.
 
-It lives outside the checkout, and loading it can build nothing but devguard's own fact classes.
+It lives outside the checkout, and loading it can build nothing but devguard's own plain records.
 """
 
 import io
@@ -15,8 +15,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from devguard.analysis.syntax import facts, outline, references, sketch, source
-from devguard.analysis.syntax.seeds import Seeds
+from devguard import findings, summary
+from devguard.analysis.syntax.seeds import Seeds, Words
+from devguard.analysis.syntax.source import Span
 from devguard.packs import RULES_FOLDER
 
 Stamp = tuple[int, int, int, int]
@@ -25,39 +26,37 @@ _KEPT_SECONDS = 30 * 24 * 3600
 
 
 class Record(NamedTuple):
+    """What a search of one file's text found."""
+
     stamp: Stamp | None
     digest: bytes = b""
-    words: str = ""
+    size: int = 0
+    words: Words = Words()
     seeds: Seeds | None = None
     error: tuple[str, int] | None = None
-    facts: bytes = b""
+
+
+class Knowledge(NamedTuple):
+    records: dict[str, Record]  # by path
+    answers: dict[tuple[Any, ...], tuple[Any, int]]  # by question, each with the mask of its inputs
+    outside: dict[str, bytes]  # a fingerprint of each path outside the package that was looked at
 
 
 _PLAIN_CLASSES = {
     (each.__module__, each.__name__): each
     for each in (
-        *(facts.Term, *facts.Term.__subclasses__()),
-        *(facts.Scope, facts.Store, facts.Test, facts.Where),
-        *(outline.Import, outline.Outline, outline.Unit),
-        *(sketch.Chain, sketch.Mention, sketch.Sketch),
-        *(references.Reference, Seeds, source.Span, Record),
+        *(Knowledge, Record, Seeds, Span, Words, findings.Finding, findings.Fix),
+        *(findings.FunctionId, summary.Carriers, summary.Edge, summary.Effect, summary.FileSummary),
+        *(summary.Helper, summary.Kind, summary.LaunchSummary, summary.Node),
     )
 }
 
 
-class _FactUnpickler(pickle.Unpickler):
+class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _PLAIN_CLASSES:
-            raise pickle.UnpicklingError(f"{module}.{name} is not a fact")
+            raise pickle.UnpicklingError(f"{module}.{name} does not belong in the cache")
         return _PLAIN_CLASSES[module, name]
-
-
-def dump_facts(value: object) -> bytes:
-    return pickle.dumps(value, protocol=5)
-
-
-def load_facts(data: bytes) -> Any:
-    return _FactUnpickler(io.BytesIO(data)).load()
 
 
 def stamp(path: str) -> Stamp | None:
@@ -77,33 +76,33 @@ def default_folder() -> Path:
 
 
 @cache
-def _code_digest() -> bytes:
-    """Changes with the code and the packs, so that no other version's facts are trusted."""
-    analysis = Path(__file__).with_name("analysis")
-    files = [*analysis.glob("syntax/*.py"), analysis / "module.py", *RULES_FOLDER.glob("*.toml")]
-    code = b"".join(file.read_bytes() for file in sorted([*files, Path(__file__)]))
-    return sha256(code + sys.version.encode()).digest()
+def code_digest() -> bytes:
+    """Changes with the linter's code and its packs, so that no other version is trusted."""
+    here = Path(__file__).parent
+    patterns = ("*.py", "analysis/**/*.py", "checks/*.py", "fix/*.py")
+    files = [*(file for each in patterns for file in here.glob(each)), *RULES_FOLDER.glob("*.toml")]
+    return sha256(b"".join(map(Path.read_bytes, sorted(files))) + sys.version.encode()).digest()
 
 
 class Cache:
-    """The records of one package, in one file."""
+    """The file for one package."""
 
     def __init__(self, folder: Path, package: str, settings: object) -> None:
         self._path = folder / f"{sha256(os.fsencode(package)).hexdigest()[:32]}.facts"
-        self._key = sha256(_code_digest() + ascii(settings).encode()).digest()
+        self._key = sha256(code_digest() + ascii(settings).encode()).digest()
 
     def _header(self, body: bytes) -> bytes:
         return self._key + zlib.crc32(body).to_bytes(4, "big")
 
-    def load(self) -> dict[str, Record]:
+    def load(self) -> Knowledge | None:
         with suppress(OSError, pickle.UnpicklingError), self._path.open("rb") as file:
             header, body = file.read(len(self._key) + 4), file.read()
             if header == self._header(body):
-                return dict(load_facts(body))
-        return {}
+                return Knowledge(*_PlainUnpickler(io.BytesIO(body)).load())
+        return None
 
-    def save(self, records: dict[str, Record]) -> None:
-        body, folder = dump_facts(records), self._path.parent
+    def save(self, knowledge: Knowledge) -> None:
+        body, folder = pickle.dumps(knowledge), self._path.parent
         draft = self._path.with_suffix(f".{os.getpid()}.facts")
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)

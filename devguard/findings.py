@@ -1,6 +1,5 @@
 """The rules, and what a run reports."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from devguard.analysis.syntax.source import Span
@@ -28,19 +27,31 @@ class Fix(NamedTuple):
     tensors: tuple[str, ...]  # any of these will do; the first is best
 
 
-@dataclass(eq=False)
-class Finding:
-    code: str
+class FunctionId(NamedTuple):
+    """Holds only until the file changes."""
+
     path: str
+    unit: int
+    scope: int
+    name: str  # qualified by its classes and functions
+
+
+class Finding(NamedTuple):
+    code: str
+    function: FunctionId
     span: Span
     message: str
     help: str
-    function: str
-    subject: str  # the kernel, or what is stored or called; with `function`, its baseline key
-    notes: list[str] = field(default_factory=list)
+    subject: str  # the kernel, or what is stored or called; with the function, its baseline key
+    notes: tuple[str, ...] = ()
     fix: Fix | None = None
-    needs_two_gpus: bool = True  # cannot go wrong where a process owns one GPU
-    entry_points: list[str] = field(default_factory=list)
+    needs_two_gpus: bool = True  # it cannot go wrong where a process owns one GPU
+    unless_guarded: FunctionId | None = None  # it is void if every way into this is guarded
+    entry_points: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> str:
+        return self.function.path
 
     @property
     def order(self) -> tuple[str, int, int, str]:

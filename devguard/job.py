@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from devguard.analysis.verdicts import Analysis
 from devguard.baseline import Baseline
+from devguard.cache import Knowledge
 from devguard.errors import SourceError
 from devguard.findings import Finding, Listed, Problem
 from devguard.fix.write import replace_file
@@ -37,28 +37,29 @@ class Job:
             if each.path in map(os.path.abspath, paths) or each.path.startswith(self._folders)
         ]
 
-    def _runs(self, groups: list[Group]) -> Iterator[tuple[Group, Run]]:
+    def _runs(self) -> Iterator[tuple[Group, Run]]:
         loaded = 0
         try:
-            for group in groups:
+            for group in self._groups:
                 if loaded > _COLLECT_AFTER_FILES:  # earlier packages are garbage by now
                     gc.collect()
                     loaded = 0
-                with self.workspace.open(group) as package:
-                    analysis = Analysis(package, group.config.strict, group.config.fix_guard)
-                    run = Run(analysis, group.named, self.workspace.configs)
-                    yield group, run
-                    self.problems += run.problems()
-                    loaded += len(package.modules)
+                run = self._run(group)
+                loaded += len(run.project.package.modules)
+                self.problems += run.problems()
+                yield group, run
         finally:
             self._on_done()
 
+    def _run(self, group: Group, old: Knowledge | None = None) -> Run:
+        return Run(self.workspace.open(group, old), group.named, self.workspace.configs)
+
     def check(self, with_entry_points: bool = False) -> list[Finding]:
-        found = [f for _, run in self._runs(self._groups) for f in run.findings(with_entry_points)]
+        found = [f for _, run in self._runs() for f in run.findings(with_entry_points)]
         return sorted(found, key=lambda finding: finding.order)
 
     def launches(self) -> list[Listed]:
-        return sorted(row for _, run in self._runs(self._groups) for row in run.listed())
+        return sorted(row for _, run in self._runs() for row in run.listed())
 
     def _changes(
         self, run: Run, findings: list[Finding], baseline: Baseline | None
@@ -68,29 +69,25 @@ class Job:
         findings = sorted(findings, key=lambda finding: finding.order)
         wanted = baseline.split(findings, final=False) if baseline else findings
         changes, problems = plan_changes(
-            run.analysis, [f for f in wanted if f.fix and f.path in run.named]
+            run.project, [f for f in wanted if f.fix and f.path in run.named]
         )
         self.problems += problems
         return changes
 
     def preview(self, baseline: Baseline | None) -> list["Change"]:
-        runs = self._runs(self._groups)
+        runs = self._runs()
         changes = [c for _, run in runs for c in self._changes(run, run.findings(), baseline)]
         return sorted(changes)
 
     def fix(self, baseline: Baseline | None, with_entry_points: bool) -> list[Finding]:
         """Applies the fixes, and returns what a second look still finds."""
         left: list[Finding] = []
-        for each in self._groups:
-            each.records = {}  # so that the second look reads only the files that changed
-        changed: list[Group] = []
-        for group, run in self._runs(self._groups):
+        for group, run in self._runs():
             findings = run.findings(with_entry_points)
-            if [change for change in self._changes(run, findings, baseline) if self._write(change)]:
-                changed.append(group)
-            else:
-                left += findings
-        left += [f for _, run in self._runs(changed) for f in run.findings(with_entry_points)]
+            written = [self._write(change) for change in self._changes(run, findings, baseline)]
+            if any(written):
+                findings = self._run(group, run.project.knowledge()).findings(with_entry_points)
+            left += findings
         return sorted(left, key=lambda finding: finding.order)
 
     def _write(self, change: "Change") -> bool:

@@ -1,108 +1,128 @@
-"""Runs the checks on one package, and keeps the findings that the user asked for."""
+"""Draws the findings from one package's summaries, and keeps those that the user asked for."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
-from devguard.analysis.module import Module
-from devguard.analysis.verdicts import Analysis, Verdict
-from devguard.checks import CHECKS, unguarded_launch
-from devguard.checks.suppressions import Suppressions
-from devguard.config import Configs
-from devguard.findings import Finding, Listed, Problem
+from devguard import verdicts
+from devguard.analysis.syntax.limits import MAX_BYTES_PARSED_WHOLE
+from devguard.analysis.syntax.validity import check_syntax
+from devguard.config import Config, Configs
+from devguard.errors import SourceError
+from devguard.findings import Finding, FunctionId, Listed, Problem
+from devguard.project import Project
 from devguard.report.safe import shown_path
+from devguard.suppressions import Suppressions
+from devguard.verdicts import Verdict
 
 
 class Run:
-    def __init__(self, analysis: Analysis, named: set[str], configs: Configs) -> None:
-        self.analysis = analysis
+    def __init__(self, project: Project, named: set[str], configs: Configs) -> None:
+        self.project = project
         self.named = named
+        self._ways = project.ways
         self._configs = configs
-        self._modules = analysis.package.modules
-        self._suppressions: dict[str, Suppressions] = {}
         self._codes: dict[str, set[str]] = {}
+        self._comments = {
+            p: Suppressions(p, s.comments) for p, s in project.files.items() if s.comments
+        }
+
+    def _config(self, path: str) -> Config:
+        return self._configs.of(os.path.dirname(path))
+
+    def _verdicts(self, path: str) -> Iterator[Verdict]:
+        strict = self._config(path).strict
+        return (
+            verdicts.judge(each, self._ways, strict) for each in self.project.files[path].launches
+        )
 
     def findings(self, with_entry_points: bool = False) -> list[Finding]:
-        by_verdict = {v: unguarded_launch.finding(self.analysis, v) for v in self._shown()}
-        if with_entry_points:
-            self._add_entry_points(by_verdict)
-        others = [
-            f for check in CHECKS.values() for f in check(self.analysis) if f.path in self.named
-        ]
-        once = {finding.order: finding for finding in reversed([*by_verdict.values(), *others])}
+        found: list[Finding] = []
+        for path, summary in self.project.files.items():
+            for verdict in self._verdicts(path):
+                if verdict.is_finding and self._is_shown(verdict):
+                    entries = (
+                        self._entry_points[verdict.launch.function]
+                        if with_entry_points and verdict.way
+                        else ()
+                    )
+                    found.append(
+                        verdicts.finding(verdict, self._ways)._replace(entry_points=tuple(entries))
+                    )
+            found += [
+                each for each in summary.findings if each.path in self.named and self._holds(each)
+            ]
+        once = {finding.order: finding for finding in reversed(found)}
         kept = [finding for finding in once.values() if not self._silenced(finding)]
-        for path in self.named:
-            module = self._modules[path]
-            if (
-                module.record.seeds
-                and module.record.seeds.has_suppressions
-                and not module.record.error
-            ):
-                codes = self._enabled(path)
-                kept += self._comments(path).unused(codes) if "DG008" in codes else ()
+        for path, comments in self._comments.items():
+            is_whole = path in self.named and not self.project.files[path].error
+            kept += (
+                comments.unused(self._enabled(path))
+                if is_whole and "DG008" in self._enabled(path)
+                else ()
+            )
         return kept
 
-    def _shown(self) -> Iterator[Verdict]:
-        """The bad launches in a named file, or with a call or would-be guard in one."""
-        bad = [verdict for verdict in self.analysis.verdicts if verdict.is_finding]
-        touched = None
-        for verdict in bad:
-            function = verdict.launch.function
-            if self._is_named(function.module):
-                yield verdict
-            elif not self._configs.of(function.module.folder).excludes(function.module.path):
-                if touched is None:
-                    touched = self.analysis.ways.through(self._is_named)
-                helpers = self.analysis.guards.helper_files(function)
-                if (verdict.way and function in touched) or any(map(self._is_named, helpers)):
-                    yield verdict
+    def _holds(self, finding: Finding) -> bool:
+        function = finding.unless_guarded
+        return not function or self._config(finding.path).strict or bool(self._ways.to(function))
 
-    def _is_named(self, module: Module) -> bool:
-        return module.path in self.named
+    def _is_shown(self, verdict: Verdict) -> bool:
+        """Whether the launch, or a call or would-be guard on its way, is in a named file."""
+        launch, path = verdict.launch, verdict.launch.function.path
+        if path in self.named:
+            return True
+        on_its_way = verdict.way is not None and launch.function in self._through_named
+        is_affected = on_its_way or not self.named.isdisjoint(launch.helper_files)
+        return is_affected and not self._config(path).excludes(path)
 
-    def _add_entry_points(self, by_verdict: dict[Verdict, Finding]) -> None:
-        entries: dict[object, list[str]] = {}
-        for entry, reached in self.analysis.ways.entry_points().items():
+    @cached_property
+    def _through_named(self) -> set[FunctionId]:
+        return self._ways.through(self.named)
+
+    @cached_property
+    def _entry_points(self) -> dict[FunctionId, list[str]]:
+        found = defaultdict(list)
+        for entry, reached in self._ways.entry_points().items():
             for function in reached:
-                label = f"{shown_path(entry.module.path)}: {entry.qualified_name}"
-                entries.setdefault(function, []).append(label)
-        for verdict, finding in by_verdict.items():
-            finding.entry_points = entries.get(verdict.launch.function, []) if verdict.way else []
+                found[function].append(f"{shown_path(entry.path)}: {entry.name}")
+        return found
 
     def _enabled(self, path: str) -> set[str]:
         if path not in self._codes:
-            self._codes[path] = self._configs.of(os.path.dirname(path)).codes_for(path)
+            self._codes[path] = self._config(path).codes_for(path)
         return self._codes[path]
-
-    def _comments(self, path: str) -> Suppressions:
-        if path not in self._suppressions:
-            self._suppressions[path] = Suppressions(self._modules[path])
-        return self._suppressions[path]
 
     def _silenced(self, finding: Finding) -> str:
         """What keeps the finding from being reported, if anything."""
-        path = finding.path
-        config = self._configs.of(os.path.dirname(path))
-        if self._comments(path).silences(finding.code, finding.span):
+        path, config = finding.path, self._config(finding.path)
+        if path in self._comments and self._comments[path].silences(finding.code, finding.span):
             return "a comment"
         if finding.needs_two_gpus and config.matches(path, config.device_set_by_caller):
             return "`device-set-by-caller`"
         return "" if finding.code in self._enabled(path) else "the rule selection"
 
     def listed(self) -> Iterator[Listed]:
-        for verdict in self.analysis.verdicts:
-            launch, module = verdict.launch, verdict.launch.function.module
-            if self._is_named(module):
-                name, reason = unguarded_launch.reason(self.analysis, verdict)
+        for path in self.named & self.project.files.keys():
+            for verdict in self._verdicts(path):
+                launch, (name, reason) = verdict.launch, verdicts.reason(verdict, self._ways)
                 if verdict.is_finding and (
-                    by := self._silenced(unguarded_launch.finding(self.analysis, verdict))
+                    by := self._silenced(verdicts.finding(verdict, self._ways))
                 ):
                     name, reason = "suppressed", f"by {by}; {reason}"
-                span = module.call_span(launch.call.at)
-                yield Listed(
-                    module.path, span, launch.function.qualified_name, launch.kernel, name, reason
-                )
+                yield Listed(path, launch.span, launch.function.name, launch.kernel, name, reason)
 
-    def problems(self) -> list[Problem]:
-        """Call this last: a unit that cannot be parsed only shows when it is needed."""
-        errors = ((path, self._modules[path].record.error) for path in self.named)
-        return [Problem(path, *error) for path, error in errors if error]
+    def problems(self) -> Iterator[Problem]:
+        modules, files = [self.project.package.modules[p] for p in self.named], self.project.files
+        launching = {m for m in modules if (s := m.record.seeds) and (s.launches or s.carriers)}
+        is_small = sum(module.record.size for module in launching) <= MAX_BYTES_PARSED_WHOLE
+        for module in modules:
+            path = module.path
+            if error := module.record.error or (path in files and files[path].error):
+                yield Problem(path, *error)
+            elif module in launching and (is_small or len(launching) == 1):
+                try:
+                    check_syntax(module.source, module.outline)
+                except SourceError as invalid:
+                    yield Problem(path, invalid.cause, invalid.row)

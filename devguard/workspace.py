@@ -2,19 +2,22 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 
 from devguard.analysis.module import Module
 from devguard.analysis.package import Package
 from devguard.analysis.syntax.seeds import Seeder
-from devguard.cache import Cache, Record, stamp
+from devguard.cache import Cache, Knowledge, Record, stamp
 from devguard.config import Config, Configs
 from devguard.files import Files
 from devguard.packs import Packs
 from devguard.parallel import share
+from devguard.project import Project
+
+_MANY_FILES = 24
 
 
 @dataclass
@@ -25,7 +28,6 @@ class Group:
     is_package: bool
     config: Config
     named: set[str] = field(default_factory=set)
-    records: dict[str, Record] | None = None
 
 
 @dataclass
@@ -61,56 +63,44 @@ class Workspace:
             by_folder[folder].named.add(path)
         return list(by_top.values())
 
-    @contextmanager
-    def open(self, group: Group) -> Iterator[Package]:
-        """The package. On leaving, what was learnt about its files goes into the cache."""
+    def open(self, group: Group, old: Knowledge | None = None) -> Project:
+        """Analyses the package, starting from `old` or else from the cache."""
         config, files = group.config, self.files
         if config not in self._packs:
             packs = Packs(config.all_guards, config.launchers)
             self._packs[config] = packs, Seeder(packs)
         packs, seeder = self._packs[config]
-        cache = self.cache_folder and Cache(self.cache_folder, group.top, config.launchers)
-        old = group.records or (cache.load() if cache else {})
+        roots = files.roots(group.top, group.is_package)
+        settings = config.guards, config.launchers, config.fix_guard, roots
+        cache = Cache(self.cache_folder, group.top, settings) if self.cache_folder else None
+        old = old or (cache.load() if cache else None)
         members = files.walk(group.top) if group.is_package else files.listing(group.top)[0]
-        paths = sorted({*members, *group.named})
+        modules = self._load(sorted({*members, *group.named}), old.records if old else {}, seeder)
+        package = Package(group.top, roots, modules, packs)
+        project = Project(package, config.fix_guard, old, self.progress)
+        if cache and not self.unsaved and (knowledge := project.knowledge()) != old:
+            cache.save(knowledge)
+        return project
 
-        def load(path: str) -> Module:
-            return self._cached(path, old, seeder) or self._scan(path, old, seeder)
+    def _load(self, paths: list[str], old: dict[str, Record], seeder: Seeder) -> dict[str, Module]:
+        found, stale = dict[str, Module](), []
+        for path in paths:
+            record = old.get(path)
+            if record and record.stamp and record.stamp == stamp(path) and path not in self.unsaved:
+                found[path] = Module(path, seeder, record)
+            else:
+                stale.append(path)
 
-        modules = self._load_all(paths, old, seeder)
-        package = Package(group.top, files.roots(group.top, group.is_package), modules, packs, load)
-        yield package
-        loaded = (*modules.values(), *package.neighbours.values())
-        if cache or group.records is not None:
-            records = {module.path: module.save() for module in loaded}
-            changed = any(record is not old.get(path) for path, record in records.items())
-            if cache and changed and not self.unsaved:
-                cache.save(records)
-            group.records = None if group.records is None else records
+        def scan(path: str) -> Record:
+            # A worker's module stays behind; one made in this process keeps its outline.
+            found[path] = Module.scan(path, seeder, old.get(path), self.unsaved.get(path))
+            return found[path].record
 
-    def _cached(self, path: str, old: dict[str, Record], seeder: Seeder) -> Module | None:
-        record = old.get(path)
-        if record and record.stamp and record.stamp == stamp(path) and path not in self.unsaved:
-            return Module(path, seeder, record)
-        return None
+        def first() -> None:
+            if len(stale) > _MANY_FILES and not old:  # it will be needed, and workers are busy
+                import_module("devguard.summarise")
 
-    def _scan(self, path: str, old: dict[str, Record], seeder: Seeder) -> Module:
-        return Module.scan(path, seeder, old.get(path), self.unsaved.get(path))
-
-    def _load_all(
-        self, paths: list[str], old: dict[str, Record], seeder: Seeder
-    ) -> dict[str, Module]:
-        found = {path: self._cached(path, old, seeder) for path in paths}
-        stale = [path for path, module in found.items() if module is None]
-
-        def here(path: str) -> tuple[str, Module | Record]:
-            return path, self._scan(path, old, seeder)
-
-        def there(path: str) -> tuple[str, Module | Record]:
-            return path, self._scan(path, old, seeder).save()
-
-        for done, (path, made) in enumerate(share(stale, here, there), 1):
-            is_here = isinstance(made, Module)
-            found[path] = made if is_here else Module(path, seeder, made, self.unsaved.get(path))
+        for done, (path, record) in enumerate(share(stale, scan, first), 1):
+            found[path] = found.get(path) or Module(path, seeder, record, self.unsaved.get(path))
             self.progress(done, len(stale))
-        return {path: module for path, module in found.items() if module}
+        return {path: found[path] for path in paths}

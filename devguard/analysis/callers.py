@@ -4,30 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from devguard.analysis.classes import Classes
-from devguard.analysis.contexts import NO_EFFECT, Effect, Kind
 from devguard.analysis.devices import Devices, Place
 from devguard.analysis.guards import Guards, runs_later
 from devguard.analysis.mentions import is_global, reach, unit_definition
 from devguard.analysis.module import Module
+from devguard.analysis.parsing import references_in, scopes_of
 from devguard.analysis.resolver import Resolver
-from devguard.analysis.syntax.facts import Attr, Call, Free, Store, Term, alternatives, last_name
+from devguard.analysis.syntax.facts import Attr, Call, Free, Store, alternatives, last_name
 from devguard.analysis.syntax.references import Reference, inner_word
 from devguard.analysis.syntax.sketch import Mention
-from devguard.analysis.values import Class, Definition, Function, Instance, Outside, Value
+from devguard.analysis.targets import Target
+from devguard.analysis.values import Class, Definition, Instance, Value
+from devguard.summary import BY_ENGINE, NO_EFFECT, Edge, Effect, Kind
 
-BY_ENGINE = Effect(Kind.GUARD, written="the autograd engine")
 _OWN_TENSORS = Effect(Kind.GUARD, written="tensors made on the current device")
-
-
-@dataclass(frozen=True)
-class Edge:
-    """A call from `caller`. With no caller, `entry` says how unknown code gets in."""
-
-    module: Module
-    row: int = 0
-    caller: Definition | None = None
-    effect: Effect = NO_EFFECT
-    entry: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,206 +27,204 @@ class Callers:
     guards: Guards
     classes: Classes
 
-    def of(self, function: Definition) -> list[Edge]:
-        return list(dict.fromkeys(_Search(self, function).edges()))
+    def of(self, function: Definition, exact: bool) -> Iterator[Edge]:
+        """Unless `exact`, a caller that can hold no guard is not parsed, and its edge is rough."""
+        if function.kind in ("top", "class"):
+            return iter([Edge(function.module.path, entry="runs on import")])
+        return _Search(self, function, exact).edges()
 
 
 class _Search:
     """Follows a function from name to name: imports, aliases, and the instances of its class."""
 
-    def __init__(self, tools: Callers, function: Definition) -> None:
-        self.tools, self.function, self.owner = tools, function, function.owner
+    def __init__(self, tools: Callers, function: Definition, exact: bool) -> None:
+        self.tools, self.function, self.exact = tools, function, exact
         self.resolver, self.package = tools.resolver, tools.resolver.package
-        self.pending: list[tuple[Module, str]] = []
+        self.target = Target(function, tools.resolver, tools.classes)
+        self.pending: list[tuple[Module, str]] = []  # each file to search, and for what
         self.followed: set[tuple[Module, str]] = set()
-        self.read: set[tuple[Module, int, str]] = set()
-        self.family = tools.classes.family(self.owner) if self.owner else []
-        self.is_autograd = any(
-            self.resolver.inherits(each, "autograd-functions") for each in self.family
-        )
-        name = function.name
-        self.runs_with_instance = name in ("__call__", "forward") and not self.is_autograd
-        self.is_public = not name.startswith("_") or name.endswith("__")
-        # `anything.name(...)` can only mean this function.
-        self.is_unique = "_" in name.rstrip("_") and len(self.package.using(f"def:{name}")) == 1
-        self.gave_up = False
+        self.parsed: set[tuple[Module, int, str]] = set()
+        self.selves: set[Definition] = set()  # the classes in which `self.word` may be it
 
     def edges(self) -> Iterator[Edge]:
         function, module = self.function, self.function.module
-        if function.kind in ("top", "class"):
-            yield Edge(module, entry="runs on import")
-            return
-        yield from self._registrations()
+        for head, _ in function.decorator_heads:
+            if "backward-hooks" in self.resolver.packs.roles(last_name(head)):
+                yield Edge(module.path, effect=BY_ENGINE)
+            elif self.tools.guards.is_registration(head, function):
+                yield Edge(module.path, entry=f"is registered by `@{last_name(head)}`")
         if not function.is_outlined:
             for word in (inner_word(function.index), function.name):
-                yield from self._parsed(module, function.unit, word)
-        if self.owner:
-            yield from self._start_method()
+                yield from self._from_parse(module, function.unit, word)
+        if function.owner:
+            yield from self._follow_method(function.owner)
         elif function.parent is None and function.kind == "def":
             yield from self._follow(module, function.name)
         for user, word in self.pending:
             for mention in user.mentions(word):
-                yield from self._mentioned(user, word, mention)
-
-    def _registrations(self) -> Iterator[Edge]:
-        function = self.function
-        for head, _ in function.decorator_heads:
-            if "backward-hooks" in self.resolver.packs.roles(last_name(head)):
-                yield Edge(function.module, effect=BY_ENGINE)
-            elif self.tools.guards.is_registration(head, function):
-                yield Edge(function.module, entry=f"is registered by `@{last_name(head)}`")
-
-    def _start_method(self) -> Iterator[Edge]:
-        name = self.function.name
-        if self.is_autograd and name == "backward":
-            yield Edge(self.function.module, effect=BY_ENGINE)
-            self.is_public = False
-        assert self.owner is not None
-        files = [each.module for each in self.tools.classes.relatives(self.owner)]
-        self._search([(each, name) for each in files + self.package.using(name) * self.is_unique])
-        for each in self.family if self.is_public or self.is_autograd else ():
-            if not each.is_outlined:
-                yield from self._parsed(each.module, each.unit, inner_word(each.index))
-            if each.parent is None:
-                yield from self._follow(each.module, each.name)
+                yield from self._from_mention(user, word, mention)
 
     def _search(self, words: list[tuple[Module, str]]) -> None:
         self.pending += [each for each in dict.fromkeys(words) if each not in self.followed]
         self.followed.update(words)
 
-    def _follow(self, module: Module, name: str) -> Iterator[Edge]:
-        words, exported_by = reach(self.package, module, name)
+    def _follow(
+        self, module: Module, name: str, among: set[Module] | None = None
+    ) -> Iterator[Edge]:
+        words, exported_by = reach(self.package, module, name, among)
         self._search(words)
-        if exported_by and (self.is_public or not self.owner):
-            yield Edge(exported_by, entry="is exported")
+        if exported_by and (self.target.is_public or not self.function.owner):
+            yield Edge(exported_by.path, entry="is exported")
 
-    def _mentioned(self, module: Module, word: str, mention: Mention) -> Iterator[Edge]:
+    def _follow_attribute(self, owner: Definition, name: str) -> None:
+        relatives = self.tools.classes.relatives(owner)
+        self.selves.update(relatives)
+        self._search([(each.module, name) for each in relatives])
+
+    def _follow_method(self, owner: Definition) -> Iterator[Edge]:
+        target, name, path = self.target, self.function.name, owner.module.path
+        if target.is_backward:
+            yield Edge(path, effect=BY_ENGINE)
+        self._follow_attribute(owner, name)
+        spellers = self.package.with_word("attributes", name)
+        self._search([(each, name) for each in spellers if target.is_unique])
+        if target.runs_with_instance and self.tools.classes.is_everywhere(owner):
+            yield Edge(path, entry="is called on instances in many files")
+            return
+        for each in target.family:
+            if not each.is_outlined:
+                yield from self._from_parse(each.module, each.unit, inner_word(each.index))
+            if each.parent is None:
+                among = None if target.is_implicit else set(spellers)
+                yield from self._follow(each.module, each.name, among)
+
+    def _from_mention(self, module: Module, word: str, mention: Mention) -> Iterator[Edge]:
         holder, parts = unit_definition(module, mention.unit), mention.chain.parts
         if holder.kind == "class" or module.is_kernel(mention.unit):
             return
-        sketch = module.sketch(mention.unit)
-        on_self = bool(holder.owner) and parts[0] in (sketch.receiver, "super")
-        is_static = parts[0] == word or is_global(module, parts[0])
+        on_self = bool(holder.owner) and parts[0] in (module.sketch(holder.unit).receiver, "super")
         if mention.assigned and (on_self or holder.kind == "top"):
             return
         values: list[Value] = []
-        if parts[0] == "super" and holder.owner:
-            base = Instance(holder.owner, skip_own=True)
-            values = [value for value, _ in self.resolver.attribute(base, parts[-1])]
-        elif is_static or (on_self and parts[1] == word):
+        if on_self and holder.owner and holder.owner in self.selves and parts[1:2] == (word,):
+            values = self._on_self(holder.owner, holder, mention)
+        elif not on_self and (parts[0] == word or is_global(module, parts[0])):
             values = self.resolver.values(holder.term_for(mention.chain), holder.frame)
-        hit = self._hits(values, parts[-1], holder if on_self and len(parts) == 2 else None)
-        if not hit and not self._needs_parse(values, mention, holder):
-            if self.gave_up:
-                yield Edge(module, mention.row, entry="is called on an instance")
-                self.pending.clear()
-            return
-        plain = hit and mention.chain.called and sketch.is_simple and holder.kind == "def"
-        private = not self.is_public and module.contains(mention.unit, "cuda")
-        if plain and not private and not self.tools.guards.may_switch(holder):
-            yield Edge(module, mention.row, holder)
-        else:
-            yield from self._parsed(module, mention.unit, word)
-
-    def _needs_parse(self, values: list[Value], mention: Mention, holder: Definition) -> bool:
-        """For a mention that is not the function itself, but may lead to it."""
-        if self.owner is None:  # as in `function.fn`, or under another name in an inner scope
-            sketch = holder.module.sketch(holder.unit)
-            return (
-                not sketch.is_simple and len(mention.chain.parts) == 1 and not mention.chain.called
-            )
-        if not any(self._carries(value) for value in values):
-            return False
-        if holder.kind == "top" or any(isinstance(value, Instance) for value in values):
-            return True
-        if self.is_autograd:
-            return not mention.chain.called
-        if not (self.runs_with_instance or holder.module in self.package.using(self.function.name)):
-            return False
-        near = self.tools.classes.guard_is_near(holder)
-        self.gave_up = not near and mention.chain.called and not self.is_unique
-        return near
-
-    def _carries(self, value: Value) -> bool:
-        return isinstance(value, Class | Instance) and value.definition in self.family
-
-    def _hits(self, values: list[Value], name: str, through_self: Definition | None = None) -> bool:
-        """Whether calling one of these values runs the function."""
-        function = self.function
-        for value in values:
-            if isinstance(value, Function) and value.definition is function:
-                return True
-            if self._carries(value) and (
-                self.runs_with_instance
-                if isinstance(value, Instance)
-                else function.name == "__init__"
+        if self.target.is_run_by(
+            values, parts[-1], holder if on_self and len(parts) == 2 else None
+        ):
+            is_plain = mention.chain.called and not mention.in_inner_scope
+            if (
+                holder.kind == "top"
+                or (self.exact and not is_plain)
+                or self._may_guard(holder, mention)
             ):
-                return True
-        if name != function.name:
-            return False
-        if through_self and through_self.owner and self.owner:  # a base class calls its override
-            return self.tools.classes.descends(self.owner, through_self.owner)
-        unknown = all(isinstance(value, Outside) and value.owner for value in values)
-        return self.is_unique and unknown and not any(v.name.startswith("torch.") for v in values)
+                yield from self._from_parse(module, mention.unit, word)
+            else:
+                yield Edge(module.path, mention.row, holder.id, is_rough=not is_plain)
+        elif held := [value for value in values if self.target.is_held_by(value)]:
+            yield from self._from_holder(holder, word, mention, isinstance(held[0], Class))
 
-    def _parsed(self, module: Module, unit: int, word: str) -> Iterator[Edge]:
-        if (module, unit, word) in self.read:
+    def _on_self(self, owner: Definition, holder: Definition, mention: Mention) -> list[Value]:
+        if mention.chain.parts[0] != "super":
+            return self.resolver.values(holder.term_for(mention.chain), holder.frame)
+        options = self.resolver.attribute(Instance(owner, skip_own=True), mention.chain.parts[1])
+        return [value for value, _ in options]
+
+    def _may_guard(self, holder: Definition, mention: Mention) -> bool:
+        module, helpers = holder.module, self.tools.guards.helpers
+        if module.sketch(holder.unit).may_guard_unseen:
+            return True
+        if mention.passed_to and helpers.may_wrap(mention.passed_to, holder):
+            return True
+        if not self.target.is_public and module.contains(holder.unit, '"cuda"', "'cuda'", ".cuda("):
+            return True
+        return mention.in_with and helpers.may_switch(holder)
+
+    def _from_holder(
+        self, holder: Definition, word: str, mention: Mention, is_class: bool
+    ) -> Iterator[Edge]:
+        """A mention of the method's class or of an instance: what becomes of that?"""
+        target, module, called = self.target, holder.module, mention.chain.called
+        spelled = "." + self.function.name
+        if holder.kind == "top":
+            is_wanted = is_class or not called
+        elif target.is_autograd or (target.is_unique and not target.is_implicit):
+            is_wanted = False
+        elif not (is_class and called):
+            is_wanted = module.contains(holder.unit, spelled + "(")
+            is_wanted = (
+                is_wanted or target.runs_with_instance
+            ) and self.tools.classes.guard_is_near(holder)
+        elif target.runs_with_instance or module.contains(-1, spelled):
+            is_wanted = self.tools.classes.guard_is_near(holder)
+            if not is_wanted:
+                yield Edge(module.path, mention.row, entry="is called on an instance made")
+        else:
+            is_wanted = False
+        if is_wanted:
+            yield from self._from_parse(module, holder.unit, word)
+
+    def _from_parse(self, module: Module, unit: int, word: str) -> Iterator[Edge]:
+        if (module, unit, word) in self.parsed:
             return
-        self.read.add((module, unit, word))
-        for reference in module.references(unit, word):
-            if reference.is_result and not self.owner:
+        self.parsed.add((module, unit, word))
+        if error := scopes_of(module, unit)[0].error:
+            yield Edge(module.path, error[1], entry="is named by code that cannot be parsed")
+        for reference in references_in(module, unit, word):
+            if reference.is_result and not self.function.owner:
                 continue
             holder, term = Definition.of(module, unit, reference.scope), reference.term
             values = self.resolver.values(term, holder.frame)
             on_self = isinstance(term, Attr) and last_name(term.base) in ("self", "cls")
-            hit = self._hits(values, last_name(term), holder if on_self else None)
-            if hit and reference.role == "called" and isinstance(reference.site, Call):
-                yield self._call(reference.site, holder)
-            elif hit or (reference.role != "called" and any(map(self._carries, values))):
-                yield from self._handed_on(reference, holder, hit)
+            runs = self.target.is_run_by(values, last_name(term), holder if on_self else None)
+            if reference.role == "called":
+                if runs and isinstance(reference.site, Call):
+                    yield self._call(reference.site, holder)
+            elif runs or any(map(self.target.is_held_by, values)):
+                yield from self._handed_on(reference, holder, runs)
 
     def _call(self, call: Call, holder: Definition) -> Edge:
-        tools, frame = self.tools, holder.frame
-        effect = tools.guards.of_call(call, holder)
+        devices, frame = self.tools.devices, holder.frame
+        effect = self.tools.guards.of_call(call, holder)
         if effect.decides and runs_later(self.function) and not _is_consumed(call, holder):
             effect = NO_EFFECT
-        if not effect.decides and not self.is_public and tools.devices.makes_its_own(frame):
-            if {origin.place for origin in tools.devices.launched(call, frame)} == {Place.CURRENT}:
-                effect = _OWN_TENSORS
-        return Edge(holder.module, holder.module.call_span(call.at).row, holder, effect)
+        # Only for a private function: a test or a benchmark must not vouch for a public one.
+        if not effect.decides and not self.target.is_public and devices.makes_its_own(frame):
+            places = {origin.place for origin in devices.launched(call, frame)}
+            effect = _OWN_TENSORS if places == {Place.CURRENT} else effect
+        return Edge(holder.module.path, holder.span(call).row, holder.id, effect)
 
-    def _handed_on(self, reference: Reference, holder: Definition, hit: bool) -> Iterator[Edge]:
-        module, site = holder.module, reference.site
+    def _handed_on(self, reference: Reference, holder: Definition, runs: bool) -> Iterator[Edge]:
+        site = reference.site
         if reference.role == "stored" and isinstance(site, Store):
-            target: Term = site.target
-            if isinstance(target, Free) and holder.parent is None:
-                yield from self._follow(module, target.name)
+            name, owner = site.target, holder if holder.kind == "class" else holder.owner
+            if isinstance(name, Free) and (holder.kind == "def" or not owner):
+                yield from self._follow(holder.module, name.name)
                 return
-            owner = holder if holder.kind == "class" else holder.owner
             if owner and (
-                isinstance(target, Free) or last_name(getattr(target, "base", target)) == "self"
+                isinstance(name, Free)
+                or (isinstance(name, Attr) and last_name(name.base) == "self")
             ):
-                relatives = self.tools.classes.relatives(owner)
-                self._search([(each.module, last_name(target)) for each in relatives])
+                self._follow_attribute(owner, name.name)
                 return
-        if not hit and not (self.is_autograd or self.runs_with_instance):
-            return
-        if self.is_autograd and not hit and not self.is_public:
+        if not runs and not (self.target.is_implicit and self.target.is_public):
             return
         effect = NO_EFFECT
         if reference.role == "passed" and isinstance(site, Call):
-            if "backward-hooks" in self.resolver.packs.roles(last_name(site)):
-                effect = BY_ENGINE if "setup_context" not in self.function.name else NO_EFFECT
+            is_hook = "backward-hooks" in self.resolver.packs.roles(last_name(site))
+            if is_hook and reference.term is not site.keywords.get("setup_context"):
+                effect = BY_ENGINE
             else:
                 effect = self.tools.guards.of_argument(site, reference.term, holder.frame)
-        row = module.call_span(site.at).row if isinstance(site, Call) else 0
-        yield Edge(module, row, effect=effect, entry="is passed on as a value")
+        row = holder.span(site).row if site else 0
+        yield Edge(holder.module.path, row, effect=effect, entry="is passed on as a value")
 
 
 def _is_consumed(call: Call, holder: Definition) -> bool:
     """False if the generator or coroutine that the call makes is returned or kept for later."""
     scope = holder.scope
-    if holder.scope.is_async and "await" in call.obstacle:
+    if scope.is_async and "await" in call.obstacle:
         return True
     kept = [*scope.names.values(), *(term for _, term in scope.returns)]
     return not any(call in alternatives(term) for term in kept + [s.value for s in scope.stores])

@@ -1,44 +1,57 @@
 """Class hierarchies, and whether it is worth finding out what becomes of a class's instances."""
 
-from devguard.analysis.contexts import Kind
+from collections.abc import Iterator
+
 from devguard.analysis.guards import Guards
 from devguard.analysis.mentions import unit_definition, users
+from devguard.analysis.module import Module
 from devguard.analysis.resolver import Resolver
+from devguard.analysis.tracking import tracked
 from devguard.analysis.values import Class, Definition
+from devguard.summary import Kind
 
 _NEAR = 4  # how many definitions away a guard may be
+_MANY_FILES = 8
 
 
 class Classes:
     def __init__(self, resolver: Resolver, guards: Guards) -> None:
         self._resolver = resolver
         self._guards = guards
-        self._families: dict[Definition, list[Definition]] = {}
-        self._near: dict[tuple[Definition, int], bool] = {}
-        self._holds_guard: dict[Definition, bool] = {}
 
     def ancestors(self, definition: Definition) -> list[Definition]:
         return [v.definition for v in self._resolver.lineage(definition) if isinstance(v, Class)]
 
-    def descends(self, definition: Definition, base: Definition) -> bool:
-        return base in self.ancestors(definition)
-
+    @tracked([])
     def family(self, definition: Definition) -> list[Definition]:
         """The class and all its subclasses."""
-        if definition not in self._families:
-            found = self._families[definition] = [definition]
-            for user in users(self._resolver.package, definition.module, definition.name):
-                nested = user.kind != "class" and user.module.contains(
-                    user.unit, f"({definition.name})"
-                )
-                for each in Definition.all_in(user.module, user.unit) if nested else [user]:
-                    if (
-                        each.kind == "class"
-                        and each not in found
-                        and self.descends(each, definition)
-                    ):
-                        found += [sub for sub in self.family(each) if sub not in found]
-        return self._families[definition]
+        found = {definition: None}
+        for module in self._resolver.package.with_word("bases", definition.name):
+            for each in self._classes_in(module, definition.name):
+                if each not in found and definition in self.ancestors(each):
+                    found |= dict.fromkeys(self.family(each))
+        return list(found)
+
+    def _classes_in(self, module: Module, base: str) -> Iterator[Definition]:
+        """The classes of a file that may name this base."""
+        for word in (base, *(entry.alias for entry in module.imports_named(base))):
+            for unit in dict.fromkeys(mention.unit for mention in module.mentions(word)):
+                if module.outline.units[unit].kind == "class":
+                    yield unit_definition(module, unit)
+                elif module.contains(unit, "class ") and module.contains(
+                    unit, f"({word})", f"({word},"
+                ):
+                    yield from (
+                        each for each in Definition.all_in(module, unit) if each.kind == "class"
+                    )
+
+    def is_everywhere(self, definition: Definition) -> bool:
+        """Then some use of it is as good as certain to be unguarded, and they are not looked into."""
+        family, package = self.family(definition), self._resolver.package
+        return (
+            len({m for each in family for m in package.with_word("imported", each.name)})
+            > _MANY_FILES
+        )
 
     def relatives(self, definition: Definition) -> list[Definition]:
         """The classes whose `self` may be an instance of this one."""
@@ -49,24 +62,34 @@ class Classes:
 
         If not, whatever it does with an instance is unguarded, and need not be parsed to know it.
         """
-        module, owner = definition.module, definition.outlined.owner
-        top = unit_definition(module, definition.unit if owner < 0 else owner)
-        key = top, steps
-        if key not in self._near:
-            self._near[key] = self._may_hold_guard(top)
-            if not self._near[key] and steps and top.kind != "top":
-                found = users(self._resolver.package, module, top.name)
-                self._near[key] = any(self.guard_is_near(user, steps - 1) for user in found)
-        return self._near[key]
+        owner = definition.outlined.owner
+        return self._is_near(
+            unit_definition(definition.module, definition.unit if owner < 0 else owner), steps
+        )
 
+    @tracked(False)
+    def _is_near(self, top: Definition, steps: int) -> bool:
+        package = self._resolver.package
+        if self._may_hold_guard(top):
+            return True
+        if (
+            not steps
+            or top.kind == "top"
+            or len(package.with_word("imported", top.name)) > _MANY_FILES
+        ):
+            return False
+        return any(
+            self.guard_is_near(user, steps - 1) for user in users(package, top.module, top.name)
+        )
+
+    @tracked(False)
     def _may_hold_guard(self, top: Definition) -> bool:
-        if top not in self._holds_guard:
-            module = top.module
-            members = [n for n, unit in enumerate(module.outline.units) if unit.owner == top.unit]
-            self._holds_guard[top] = any(
-                self._guards.may_switch(each)
-                or module.contains(each.unit, "set_device")
-                or (each.kind == "def" and self._guards.of_decorators(each).kind is Kind.GUARD)
-                for each in (unit_definition(module, unit) for unit in members or [top.unit])
-            )
-        return self._holds_guard[top]
+        module = top.module
+        if module.contains(top.unit, "set_device"):
+            return True
+        members = [n for n, unit in enumerate(module.outline.units) if unit.owner == top.unit]
+        return any(
+            (module.contains(each.unit, "with") and self._guards.helpers.may_switch(each))
+            or self._guards.of_decorators(each).kind is Kind.GUARD
+            for each in (unit_definition(module, unit) for unit in members or [top.unit])
+        )

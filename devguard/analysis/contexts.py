@@ -1,9 +1,8 @@
 """What entering a context manager, or calling `set_device`, does to the current device."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from enum import Enum
 
+from devguard.analysis.conventions import helper_behind
 from devguard.analysis.devices import Devices, Place, annotation_names
 from devguard.analysis.excuses import Excuse, Excuses
 from devguard.analysis.resolver import Resolver, placed
@@ -19,6 +18,7 @@ from devguard.analysis.syntax.facts import (
     spelling,
     walk,
 )
+from devguard.analysis.tracking import tracked
 from devguard.analysis.values import (
     Definition,
     Frame,
@@ -29,34 +29,9 @@ from devguard.analysis.values import (
     Tests,
     Value,
 )
+from devguard.summary import NO_EFFECT, Effect, Kind
 
 END = 1 << 60  # an offset past every call
-
-
-class Kind(Enum):
-    NONE = "enters no device context"
-    IDLE = "looks like a guard, but switches nothing"  # so a guard further out still holds
-    WRONG = "selects a fixed device"  # which undoes any guard further out
-    GUARD = "selects the tensors' device"
-
-
-@dataclass(frozen=True)
-class Effect:
-    kind: Kind = Kind.NONE
-    why: str = ""
-    written: str = ""  # how the user's code spells it
-    subjects: frozenset[str] = frozenset()
-
-    @property
-    def decides(self) -> bool:
-        return self.kind in (Kind.GUARD, Kind.WRONG)
-
-    def inside(self, outer: "Effect") -> "Effect":
-        """The effect of this one, entered within `outer`."""
-        return outer if not self.decides and (outer.decides or not self.why) else self
-
-
-NO_EFFECT = Effect()
 
 
 class Contexts:
@@ -66,9 +41,7 @@ class Contexts:
         self._packs = resolver.packs
         self._switch_words = self._packs.words("set-device", "set-stream")
         self._switch_words |= {"enter_context", "__enter__", "__exit__"}
-        self.entered: dict[tuple[Term, Frame], Effect] = {}
-        self._switches: dict[Definition, list[Call]] = {}
-        self.switching_helpers: set[str] = set()  # project functions that call `set_device`
+        self._switch_words |= resolver.package.setters
 
     def at(self, where: Where, offset: int, frame: Frame) -> Effect:
         """The effect of all that the function has entered or switched by this point."""
@@ -85,17 +58,16 @@ class Contexts:
             result = layer.inside(result)
         return result
 
+    @tracked([])
     def switches(self, definition: Definition) -> list[Call]:
-        if definition not in self._switches:
-            words = self._switch_words | self.switching_helpers
-            imports = definition.module.outline.imports
-            self._switches[definition] = [
-                call
-                for call in definition.scope.calls
-                if (name := last_name(bare(call.func))) in words
-                or any(each.name in words for each in imports.get(name, ()))
-            ]
-        return self._switches[definition]
+        """The calls that may change the device or the stream for the code after them."""
+        words, imports = self._switch_words, definition.module.outline.imports
+        return [
+            call
+            for call in definition.scope.calls
+            if (name := last_name(bare(call.func))) in words
+            or (name in imports and imports[name][-1].name in words)
+        ]
 
     def _switched(self, call: Call, where: Where, frame: Frame) -> Effect:
         """What an earlier call still does for code at `where`."""
@@ -111,7 +83,7 @@ class Contexts:
             return NO_EFFECT
         else:
             effect = self.either(self._set(v, call, frame) for v in self._callees(call, frame))
-            effect = replace(effect, written=spelling(call))
+            effect = effect._replace(written=spelling(call))
         if not effect.decides:
             return effect if name != "enter_context" else NO_EFFECT
         excuses = Excuses(self._resolver, effect.subjects)
@@ -149,20 +121,23 @@ class Contexts:
             excuses = Excuses(self._resolver, subjects)
             others = [(effect, tests) for effect, tests in others if not excuses.of(tests)]
             if not others:
-                return replace(guards[0], subjects=subjects)
+                return guards[0]._replace(subjects=subjects)
         wrong = [effect for effect, _ in others if effect.why]
         skipped = Effect(why="is skipped on a condition other than the device") if guards else None
         return wrong[0] if wrong else skipped or NO_EFFECT
 
+    @tracked(NO_EFFECT)
     def entering(self, term: Term, frame: Frame) -> Effect:
-        key = term, frame
-        if key not in self.entered:
-            self.entered[key] = NO_EFFECT
-            options = self._resolver.options(term, frame)
-            effect = self.either((self._enter(value), tests) for value, tests in options)
-            subjects = effect.subjects | {last_name(term)}
-            self.entered[key] = replace(effect, written=spelling(term), subjects=subjects)
-        return self.entered[key]
+        options = self._resolver.options(term, frame)
+        effect = self.either((self._enter(value), tests) for value, tests in options)
+        helper = (
+            helper_behind(self._resolver.package, term, frame)
+            if effect.kind is Kind.GUARD
+            else None
+        )
+        return Effect(
+            effect.kind, effect.why, spelling(term), helper, effect.subjects | {last_name(term)}
+        )
 
     def _enter(self, value: Value) -> Effect:
         if isinstance(value, Outside) and value.name.endswith(".device"):

@@ -26,7 +26,8 @@ from devguard.analysis.syntax.facts import (
     last_name,
     walk,
 )
-from devguard.analysis.values import Frame, Outside, Plain, Result, Value
+from devguard.analysis.tracking import tracked
+from devguard.analysis.values import Definition, Frame, Outside, Plain, Result, Value
 
 
 class Place(Enum):
@@ -46,6 +47,7 @@ _ACCELERATOR = re.compile(r"(?:cuda|xpu|npu|hip|musa|mlu)(:\d+)?")
 _NOT_A_TENSOR = frozenset(
     ("shape", "dtype", "ndim", "device", "itemsize", "stride", "size", "numel", "element_size")
 ) | {"dim", "item", "is_contiguous", "is_cuda", "bit_length", "tolist", "cdiv", "next_power_of_2"}
+_PLAIN = (Local, Choice, Items, Op)
 _SAME_TENSOR = frozenset(("T", "mT", "data", "real", "imag", "grad"))
 _TESTS = frozenset(("Is", "IsNot", "In", "NotIn", "Not", "text", "Slice"))
 _NUMBER_NAME = re.compile(r"eps|alpha|beta|seed|value|(?:n|num|block|stride)_.*|.*_size", re.I)
@@ -69,7 +71,6 @@ def device_argument(call: Call) -> Term | None:
 class Devices:
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
-        self._origins: dict[tuple[Term, Frame], list[Origin]] = {}
 
     def places(self, term: Term, frame: Frame) -> set[Place]:
         """What a device, an index or a string such as "cuda" may select."""
@@ -113,13 +114,10 @@ class Devices:
     def tensor_places(self, term: Term, frame: Frame) -> set[Place]:
         return {origin.place for origin in self.origins(term, frame)} or {Place.GIVEN}
 
+    @tracked([])
     def origins(self, term: Term, frame: Frame) -> list[Origin]:
         """Where the tensors in this term come from. Empty for a number."""
-        key = term, frame
-        if key not in self._origins:
-            self._origins[key] = []
-            self._origins[key] = list(dict.fromkeys(self._trace(term, frame)))
-        return self._origins[key]
+        return list(dict.fromkeys(self._trace(term, frame)))
 
     def _all(self, terms: tuple[Term, ...], frame: Frame) -> list[Origin]:
         return [origin for term in terms for origin in self.origins(term, frame)]
@@ -189,19 +187,28 @@ class Devices:
 
     def launched(self, call: Call, frame: Frame) -> list[Origin]:
         """The origins of the tensors among a call's arguments."""
-        sizes = {
-            term
-            for other in frame.definition.scope.calls
-            if "device" in other.keywords and not last_name(other).endswith("_like")
-            for argument in other.args
-            for term in walk(argument, (Local, Choice, Items, Op))
-        }
-        if isinstance(bare(call.func), Index):
-            sizes.update(walk(children(bare(call.func))[1], (Local, Choice, Items, Op)))
+        func, sizes = bare(call.func), self._sizes(frame.definition)
+        grid = set(walk(func.key, _PLAIN)) if isinstance(func, Index) else set()
         tensors = [value for key, value in call.keywords.items() if not _NUMBER_NAME.fullmatch(key)]
         found = self._all((*call.args, *tensors), frame)
-        return [o for o in found if not (isinstance(o.term, Param) and o.term in sizes)]
+        return [
+            o
+            for o in found
+            if not (isinstance(o.term, Param) and (o.term in sizes or o.term in grid))
+        ]
 
+    @tracked(set())
+    def _sizes(self, function: Definition) -> set[Term]:
+        """What the function uses as the shape of a new tensor, which shows it to be a number."""
+        calls = [
+            c
+            for c in function.scope.calls
+            if last_name(c) in self._resolver.packs.words("allocators")
+        ]
+        shapes = [c.args for c in calls if last_name(c) not in ("tensor", "as_tensor", "asarray")]
+        return {term for args in shapes for argument in args for term in walk(argument, _PLAIN)}
+
+    @tracked(False)
     def makes_its_own(self, frame: Frame) -> bool:
         """Whether the function, or one round it, puts any tensor on a fixed or the current device."""
         return any(

@@ -2,38 +2,37 @@
 
 from dataclasses import replace
 
-from devguard.analysis.contexts import NO_EFFECT, Contexts, Effect, Kind
+from devguard.analysis.contexts import Contexts
 from devguard.analysis.excuses import Excuses
-from devguard.analysis.module import Module
+from devguard.analysis.helpers import Helpers
+from devguard.analysis.names import enclosing
 from devguard.analysis.resolver import Resolver, placed
 from devguard.analysis.syntax.facts import (
     Attr,
     Call,
+    Def,
     Free,
     Local,
+    Param,
     Term,
     Where,
+    bare,
     last_name,
     spelling,
     walk,
 )
-from devguard.analysis.syntax.sketch import Chain
+from devguard.analysis.tracking import tracked
 from devguard.analysis.values import (
-    Class,
     Definition,
     Frame,
     Function,
     Instance,
-    Outside,
     Plain,
     Tests,
     Value,
 )
+from devguard.summary import NO_EFFECT, Effect, Kind
 
-_SWITCHING_ROLES = frozenset(
-    ("guards", "tensor-guards", "any-guards", "false-guards", "guard-decorators", "stream-guards")
-) | {"graph-captures", "new-stream", "set-device", "set-stream"}
-_HELPER_DEPTH = 3
 _WRAPPED = Term()  # stands for the function that a decorator is applied to
 
 
@@ -41,10 +40,7 @@ class Guards:
     def __init__(self, resolver: Resolver, contexts: Contexts) -> None:
         self._resolver = resolver
         self._contexts = contexts
-        self._decorated: dict[Definition, Effect] = {}
-        self._helpers: dict[tuple[Definition, int], tuple[bool, set[Module]]] = {}
-        self._decorators: dict[tuple[Module, str], Effect] = {}
-        self._twins: dict[Definition, dict[str, Effect]] = {}
+        self.helpers = Helpers(resolver)
 
     def of_call(self, call: Call, definition: Definition) -> Effect:
         frame = definition.frame
@@ -56,56 +52,52 @@ class Guards:
         # The plain half of `if on_cpu: run() / else: with guard: run()`.
         twin = self._guarded_calls(definition).get(_callee(call))
         if twin and Excuses(self._resolver, twin.subjects).of(placed(call.where.path, frame)):
-            return replace(twin, written=f"{twin.written}, where it is needed")
+            return twin._replace(written=f"{twin.written}, where it is needed")
         return effect
 
+    @tracked({})
     def _guarded_calls(self, definition: Definition) -> dict[str, Effect]:
-        if definition not in self._twins:
-            inside = [call for call in definition.scope.calls if call.where.contexts]
-            effects = [(c, self._contexts.at(c.where, c.at, definition.frame)) for c in inside]
-            self._twins[definition] = {_callee(c): e for c, e in effects if e.kind is Kind.GUARD}
-        return self._twins[definition]
+        inside = [call for call in definition.scope.calls if call.where.contexts]
+        effects = [(c, self._contexts.at(c.where, c.at, definition.frame)) for c in inside]
+        return {_callee(call): effect for call, effect in effects if effect.kind is Kind.GUARD}
 
+    @tracked(NO_EFFECT)
     def of_decorators(self, definition: Definition) -> Effect:
-        if definition not in self._decorated:
-            effect = NO_EFFECT
-            for position, (head, called) in enumerate(definition.decorator_heads):
-                if self.is_registration(head, definition):
-                    effect = NO_EFFECT  # what is registered lacks the decorators above it
-                else:
-                    effect = self._decorator(definition, position, head, called).inside(effect)
-            lazy = effect.why or effect.decides
-            self._decorated[definition] = NO_EFFECT if lazy and runs_later(definition) else effect
-        return self._decorated[definition]
+        effect, frame = NO_EFFECT, definition.outer_frame if definition.index else definition.frame
+        for position, (head, called) in enumerate(definition.decorator_heads):
+            if self.is_registration(head, definition):
+                effect = NO_EFFECT  # what is registered lacks the decorators above it
+            elif self.helpers.of_term(head, frame).may_switch:
+                term = definition.scope.decorators[position] if called else head
+                own = self._contexts.entering(term, frame) if called else NO_EFFECT
+                own = own if own.decides else self._applied(term, frame)
+                effect = own._replace(written="@" + spelling(head)).inside(effect)
+        return NO_EFFECT if (effect.why or effect.decides) and runs_later(definition) else effect
 
     def is_registration(self, head: Term, definition: Definition) -> bool:
         if "register" in last_name(head):
             return True
         return "operators" in self._resolver.roles(head, definition.outer_frame)
 
-    def _decorator(self, definition: Definition, position: int, head: Term, called: bool) -> Effect:
-        frame, written = definition.outer_frame, "@" + spelling(head)
-        key = definition.module, written
-        shared = definition.is_outlined and not called
-        if shared and key in self._decorators:
-            return self._decorators[key]
-        effect = NO_EFFECT
-        if self._survey(head, frame, _HELPER_DEPTH)[0]:
-            term = definition.scope.decorators[position] if called else head
-            effect = self._contexts.entering(term, frame) if called else NO_EFFECT
-            effect = (
-                effect
-                if effect.decides
-                else self.wrapping(Call(term, (_WRAPPED,), {}, 0, Where(0)), frame)
-            )
-            effect = replace(effect, written=written)
-        if shared:
-            self._decorators[key] = effect
-        return effect
+    def _applied(self, decorator: Term, frame: Frame) -> Effect:
+        values = self._resolver.values(decorator, frame)
+        if (
+            len(values) == 1
+            and isinstance(only := values[0], Function)
+            and only.definition.is_outlined
+            and not only.receiver
+        ):
+            return self._plain_decorator(only.definition)
+        return self.wrapping(Call(decorator, (_WRAPPED,), {}, 0, Where(0)), frame)
+
+    @tracked(NO_EFFECT)
+    def _plain_decorator(self, decorator: Definition) -> Effect:
+        """Worked out once, however many functions it is on."""
+        return self.wrapping(Call(Def(1), (_WRAPPED,), {}, 0, Where(0)), decorator.outer_frame)
 
     def of_argument(self, call: Call, argument: Term, frame: Frame) -> Effect:
         """The effect on a function that is passed here, as in `guarded(function)`."""
-        if not self._survey(call.func, frame, _HELPER_DEPTH)[0]:
+        if not self.helpers.of_term(call.func, frame).may_switch:
             return NO_EFFECT
 
         def swap(term: Term) -> Term:
@@ -139,6 +131,8 @@ class Guards:
         """The effect at each place where this function runs the wrapped one."""
         found: list[tuple[Effect, Tests]] = []
         for call in frame.definition.scope.calls:
+            if not any(_may_be_wrapped(each, frame) for each in (call.func, *call.arguments)):
+                continue
             for callee in self._resolver.values(call.func, frame):
                 inner: list[tuple[Effect, Tests]] = [(NO_EFFECT, ())] if _is_wrapped(callee) else []
                 if (
@@ -153,58 +147,9 @@ class Guards:
         return found
 
     def _may_hand_on(self, callee: Function, call: Call, frame: Frame) -> bool:
-        named = [each for each in call.arguments if isinstance(each, Free | Local)]
+        named = [each for each in call.arguments if _may_be_wrapped(each, frame)]
         passed = (value for each in named for value in self._resolver.values(each, frame))
         return callee.closure is not None or any(map(_is_wrapped, passed))
-
-    def may_switch(self, definition: Definition) -> bool:
-        """False if the unit's text shows that no `with` in it touches the device."""
-        contexts = definition.module.sketch(definition.unit).contexts
-        return any(
-            not chain.called or self._survey_chain(chain, definition)[0] for chain in contexts
-        )
-
-    def helper_files(self, definition: Definition) -> set[Module]:
-        """The files that define what this unit enters or is decorated with: its would-be guards."""
-        sketch = definition.module.sketch(definition.unit)
-        chains = [*sketch.contexts, *sketch.decorators]
-        if not all(chain.called for chain in sketch.contexts) or not sketch.is_simple:
-            chains += definition.module.handed_on(definition.unit) if sketch.contexts else ()
-        return set[Module]().union(*(self._survey_chain(c, definition)[1] for c in chains))
-
-    def _survey_chain(
-        self, chain: Chain, within: Definition, depth: int = _HELPER_DEPTH
-    ) -> tuple[bool, set[Module]]:
-        known = within.module.outline
-        is_local = chain.parts[0] not in known.imports and (-1, chain.parts[0]) not in known.binders
-        if is_local and not (len(chain.parts) == 2 and chain.parts[0] in ("self", "cls")):
-            if len(chain.parts) > 1 or "*" not in known.imports:
-                roles = self._resolver.packs.roles(".".join(chain.parts))
-                return chain.called and bool(roles & _SWITCHING_ROLES), set()
-        return self._survey(within.term_for(chain), within.frame, depth)
-
-    def _survey(self, term: Term, frame: Frame, depth: int) -> tuple[bool, set[Module]]:
-        """Whether a name may lead to a device context, and through which files. Parses no helper."""
-        switches, files = False, set[Module]()
-        if isinstance(term, Free):
-            files.add(self._resolver.package.binder(frame.definition.module, term.name)[0])
-        for value in self._resolver.values(term, frame):
-            if isinstance(value, Function | Class) and depth:
-                inner, more = self._survey_helper(value.definition, depth - 1)
-                switches, files = switches or inner, files | more
-            elif isinstance(value, Outside):
-                switches |= bool(self._resolver.packs.roles(value.name) & _SWITCHING_ROLES)
-        return switches, files
-
-    def _survey_helper(self, helper: Definition, depth: int) -> tuple[bool, set[Module]]:
-        key, module = (helper, depth), helper.module
-        if key not in self._helpers:
-            self._helpers[key] = False, set()
-            found = [self._survey_chain(c, helper, depth) for c in module.handed_on(helper.unit)]
-            switches = module.contains(helper.unit, "set_device", "set_stream", ").device(")
-            files = {module}.union(*(files for _, files in found))
-            self._helpers[key] = switches or any(each for each, _ in found), files
-        return self._helpers[key]
 
 
 def runs_later(definition: Definition) -> bool:
@@ -212,6 +157,18 @@ def runs_later(definition: Definition) -> bool:
     if definition.is_outlined and not definition.module.contains(definition.unit, "yield", "async"):
         return False
     return bool(definition.scope.yields) or definition.scope.is_async
+
+
+def _may_be_wrapped(term: Term, frame: Frame) -> bool:
+    """Whether the term is the wrapped function or an inner one, without resolving anything else."""
+    term = bare(term)
+    if isinstance(term, Attr):
+        return last_name(term.base) == "self"
+    if isinstance(term, Free):
+        return any(
+            term.name in outer.definition.scope.names for outer in list(enclosing(frame))[1:]
+        )
+    return isinstance(term, Def) or (isinstance(term, Param) and term.name in frame.arguments)
 
 
 def _is_wrapped(value: Value) -> bool:

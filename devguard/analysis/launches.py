@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from devguard.analysis.mentions import users
 from devguard.analysis.module import Module
+from devguard.analysis.parsing import references_in
 from devguard.analysis.resolver import Resolver
 from devguard.analysis.syntax.facts import (
     Attr,
@@ -25,6 +25,7 @@ from devguard.analysis.syntax.facts import (
     spelling,
     walk,
 )
+from devguard.analysis.syntax.seeds import Seeds
 from devguard.analysis.values import (
     Class,
     Definition,
@@ -35,6 +36,7 @@ from devguard.analysis.values import (
     Result,
     Value,
 )
+from devguard.summary import Carriers
 
 _CONTAINERS = ("builtins.", "typing.", "collections.", "weakref.", "queue.", "torch.nn.")
 _COMPILED_RUN_STREAM = 3  # `compiled.run(grid_x, grid_y, grid_z, stream, ...)`
@@ -51,23 +53,24 @@ class Launch:
 
 class Launches:
     def __init__(self, resolver: Resolver) -> None:
-        self._resolver = resolver
+        self.resolver = resolver
         self._packs = resolver.packs
-        self._words = set(self._packs.words("launchers", "callable-kernels", "kernel-builders"))
+        known = self._packs.words(
+            "launchers", "callable-kernels", "kernel-builders", "kernel-modules"
+        )
+        self.carriers = Carriers({}, known, frozenset())
 
-    def find(self) -> list[Launch]:
+    def find(self, module: Module) -> list[Launch]:
         found: dict[Call, Launch] = {}
-        carriers: list[tuple[Module, int]] = []
-        for module in self._resolver.package.modules.values():
-            if seeds := module.record.seeds:
-                carriers += [(module, unit) for unit in seeds.carriers]
-                for unit in seeds.launches:
-                    for function in self._host_code(module, unit):
-                        found.update((each.call, each) for each in self._on_grids(function))
-        for module, unit in self._spread(carriers):
+        carrying = self.carriers.units.get(module.path, [])
+        for unit in sorted({*(module.record.seeds or Seeds()).launches, *carrying}):
             for function in self._host_code(module, unit):
-                found.update((each.call, each) for each in self._on_grids(function))
-                found.update((each.call, each) for each in self._by_value(function))
+                found |= (
+                    {each.call: each for each in self._by_value(function)}
+                    if unit in carrying
+                    else {}
+                )
+                found |= {each.call: each for each in self._on_grids(function)}
         return list(found.values())
 
     def _host_code(self, module: Module, unit: int) -> Iterator[Definition]:
@@ -77,7 +80,7 @@ class Launches:
             outer: Definition | None = function
             # A kernel wrapper's `__getitem__` only forwards: the launch is where it is indexed.
             while outer and outer.name != "__getitem__":
-                if outer.kind == "def" and "device-code" in self._resolver.decorator_roles(outer):
+                if outer.kind == "def" and "device-code" in self.resolver.decorator_roles(outer):
                     break
                 outer = outer.parent
             if outer is None:
@@ -124,20 +127,20 @@ class Launches:
         module = function.module
         for unit in dict.fromkeys(each.unit for each in module.mentions(function.name)):
             if module.outline.units[unit].kind != "class":
-                for found in module.references(unit, function.name):
+                for found in references_in(module, unit, function.name):
                     if (
                         found.role == "called"
                         and isinstance(found.site, Call)
                         and not found.is_result
                     ):
                         frame = Definition.of(module, unit, found.scope).frame
-                        for value in self._resolver.values(found.term, frame):
+                        for value in self.resolver.values(found.term, frame):
                             if isinstance(value, Function) and value.definition is function:
-                                yield self._resolver.enter(value, found.site, frame)
+                                yield self.resolver.enter(value, found.site, frame)
 
     def is_kernel(self, term: Term, frame: Frame) -> bool | None:
         """Whether indexing this gives a launcher. None if that cannot be told."""
-        answers = {self._is_kernel_value(value) for value in self._resolver.values(term, frame)}
+        answers = {self._is_kernel_value(value) for value in self.resolver.values(term, frame)}
         return True if True in answers else False if answers == {False} else None
 
     def _is_kernel_value(self, value: Value) -> bool | None:
@@ -162,9 +165,9 @@ class Launches:
 
     def _by_value(self, function: Definition) -> Iterator[Launch]:
         for call in function.scope.calls:
-            if self._may_carry(call.func, function.module):
-                for value in self._resolver.values(call.func, function.frame):
-                    if self._launches_when_called(value):
+            if self.may_carry(call.func, function.module):
+                for value in self.resolver.values(call.func, function.frame):
+                    if self.launches_when_called(value):
                         position = self._packs.stream_arguments.get(
                             value.name.rpartition(".")[2], -1
                         )
@@ -172,95 +175,41 @@ class Launches:
                         yield Launch(function, call, spelling(call.func), stream, is_on_grid=False)
                         break
 
-    def _may_carry(self, term: Term, module: Module) -> bool:
+    def may_carry(self, term: Term, module: Module) -> bool:
         imports = module.outline.imports
         return any(
-            (name := last_name(each)) in self._words
-            or any(entry.name in self._words for entry in imports.get(name, ()))
+            (name := last_name(each)) in self.carriers.words
+            or any(entry.name in self.carriers.words for entry in imports.get(name, ()))
             or (isinstance(each, Index) and _looks_like_grid(each.key))
             for each in walk(term)
         )
 
-    def _launches_when_called(self, value: Value) -> bool:
+    def launches_when_called(self, value: Value) -> bool:
         if isinstance(value, Outside):
             return "launchers" in self._packs.roles(value.name)
         if isinstance(value, Plain):
             return isinstance(value.term, Index) and self._is_grid_launch(value.term, value.frame)
         if isinstance(value, Function):  # TileLang's eager form, which takes the tensors itself
-            return self._is_builder(value) and not _returns_program(value.definition)
+            return self.is_builder(value) and not _returns_program(value.definition)
         if not isinstance(value, Result):
             return False
         if isinstance(value.callee, Outside) and "callable-kernels" in self._packs.roles(
             value.name
         ):
             return True
-        return self._is_builder(value.callee) and not self._launches_when_called(value.callee)
+        return self.is_builder(value.callee) and not self.launches_when_called(value.callee)
 
-    def _is_builder(self, value: Value) -> bool:
+    def is_builder(self, value: Value) -> bool:
         """A function under `tilelang.jit`, whose result is a kernel."""
         if isinstance(value, Function):
             definition = value.definition
             return any(
-                "kernel-builders" in self._resolver.roles(head, definition.outer_frame)
-                or last_name(head) in self._decorators
+                "kernel-builders" in self.resolver.roles(head, definition.outer_frame)
+                or last_name(head) in self.carriers.decorators
                 for head, _ in definition.decorator_heads
             )
         builds = isinstance(value, Result) and "kernel-builders" in self._packs.roles(value.name)
         return builds and isinstance(value, Result) and bool(value.call.args)
-
-    _decorators: frozenset[str] = frozenset()  # the project's own wrappers of a builder
-
-    def _spread(self, carriers: list[tuple[Module, int]]) -> list[tuple[Module, int]]:
-        """Adds the units that use a name to which a carrier hands a launcher on."""
-        followed: set[tuple[Module, str]] = set()
-        for module, unit in carriers:
-            for name, is_global in self._handed_on(module, unit):
-                if (module, name) not in followed:
-                    followed.add((module, name))
-                    self._words.add(name)
-                    if is_global:
-                        found = [
-                            (u.module, u.unit) for u in users(self._resolver.package, module, name)
-                        ]
-                    else:
-                        found = [(module, mention.unit) for mention in module.mentions(name)]
-                    carriers += [
-                        each for each in found if each[0].outline.units[each[1]].kind != "class"
-                    ]
-        return list(dict.fromkeys(carriers))
-
-    def _handed_on(self, module: Module, unit: int) -> Iterator[tuple[str, bool]]:
-        if module.is_kernel(unit):
-            own = Definition.of(module, unit, 1)
-            if self._is_builder(Function(own)):
-                yield own.name, own.parent is None
-            return
-        for function in Definition.all_in(module, unit):
-            scope, frame = function.scope, function.frame
-            for store in scope.stores:
-                if self._holds(store.value, frame):
-                    target = store.target.base if isinstance(store.target, Index) else store.target
-                    yield last_name(target), isinstance(target, Free) and not function.owner
-            returned = [term for _, term in scope.returns if self._holds(term, frame)]
-            if any(self._is_builder(v) for t in returned for v in self._resolver.values(t, frame)):
-                self._decorators |= {function.name}
-            if function.kind == "def" and (returned or self._is_builder(Function(function))):
-                yield function.name, function.parent is None
-
-    def _holds(self, term: Term, frame: Frame, depth: int = 2) -> bool:
-        if not self._may_carry(term, frame.definition.module):
-            return False
-        for value in self._resolver.values(term, frame):
-            if self._launches_when_called(value) or self._is_builder(value):
-                return True
-            if self._packs.roles(value.name) & {"callable-kernels", "kernel-builders"}:
-                return isinstance(value, Outside)
-            if isinstance(value, Result) and value.name.endswith("RawModule"):
-                return True
-            if depth and isinstance(value, Plain) and isinstance(value.term, Items):
-                if any(self._holds(each, value.frame, depth - 1) for each in value.term.values):
-                    return True
-        return False
 
 
 def _returns_program(definition: Definition) -> bool:

@@ -92,7 +92,7 @@ def member(module: Module, owner: int, name: str, before: int = -1) -> list[Bind
 
 def _starred(package: Package, module: Module, name: str, seen: set[Module]) -> list[Binding]:
     for entry in reversed(module.outline.imports.get("*", ())):
-        origin = package.module_at(package.find(module, entry.module) or "")
+        origin = package.module_at(package.find(module, entry.module))
         if origin is None and package.packs.roles(f"{entry.module}.{name}"):
             return [Outside(f"{entry.module}.{name}")]
         if origin and origin not in seen and star_exports(origin, name):

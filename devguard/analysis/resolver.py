@@ -25,6 +25,8 @@ from devguard.analysis.syntax.facts import (
     last_name,
     walk,
 )
+from devguard.analysis.syntax.sketch import Chain
+from devguard.analysis.tracking import tracked
 from devguard.analysis.values import (
     ANYTHING,
     Class,
@@ -44,7 +46,6 @@ from devguard.analysis.values import (
 
 _MAX_CALL_DEPTH = 6
 _MAX_OPTIONS = 24
-_MAX_NESTING = 150
 
 
 def placed(path: Path, frame: Frame) -> Tests:
@@ -55,23 +56,13 @@ class Resolver:
     def __init__(self, package: Package) -> None:
         self.package = package
         self.packs = package.packs
-        self._nesting = 0
-        self._lineages: dict[Definition, list[Value]] = {}
-        self._decorated: dict[Definition, frozenset[str]] = {}
 
     def values(self, term: Term, frame: Frame) -> list[Value]:
         return [value for value, _ in self.options(term, frame)]
 
+    @tracked([])
     def options(self, term: Term, frame: Frame) -> list[Option]:
-        found = frame.memo.get(term)
-        if found is None:
-            if self._nesting > _MAX_NESTING:
-                return [(ANYTHING, ())]
-            frame.memo[term] = []  # a cycle adds nothing
-            self._nesting += 1
-            found = frame.memo[term] = self._resolve(term, frame)[:_MAX_OPTIONS]
-            self._nesting -= 1
-        return found
+        return self._resolve(term, frame)[:_MAX_OPTIONS]
 
     def roles(self, term: Term, frame: Frame) -> frozenset[str]:
         """What the packs say that a name, or the call of one, does."""
@@ -81,11 +72,8 @@ class Resolver:
         return found
 
     def decorator_roles(self, definition: Definition) -> frozenset[str]:
-        if definition not in self._decorated:
-            self._decorated[definition] = frozenset()
-            for head, _ in definition.decorator_heads:
-                self._decorated[definition] |= self.roles(head, definition.outer_frame)
-        return self._decorated[definition]
+        found = [self.roles(head, definition.outer_frame) for head, _ in definition.decorator_heads]
+        return frozenset[str]().union(*found)
 
     def expand(self, bindings: Iterable[Binding], tests: Tests = ()) -> list[Option]:
         found: list[Option] = []
@@ -185,23 +173,29 @@ class Resolver:
         return found or [(Outside(f"{base.name}.{name}", base), ())]
 
     def _annotated(self, annotation: Term, function: Definition) -> list[Class]:
-        parts = [t for t in walk(annotation, (Op,)) if not isinstance(t, Op)]
-        parts = [
-            Free(t.value) if isinstance(t, Const) and isinstance(t.value, str) else t for t in parts
-        ]
+        parts = []
+        for term in walk(annotation, (Op,)):
+            if isinstance(term, Const):  # quoted
+                chains = (
+                    Chain(tuple(each.strip().split(".")), False)
+                    for each in str(term.value).split("|")
+                )
+                parts += map(function.term_for, chains)
+            else:
+                parts.append(term)
         values = [value for part in parts for value in self.values(part, function.frame)]
         return [value for value in values if isinstance(value, Class)]
 
+    @tracked([])
     def lineage(self, definition: Definition) -> list[Value]:
         """The class and its ancestors, nearest first."""
-        if definition not in self._lineages:
-            found = self._lineages[definition] = [Class(definition)]
-            for base in definition.bases:
-                head = base.base if isinstance(base, Index) else base
-                for value in self.values(head, definition.outer_frame):
-                    more = self.lineage(value.definition) if isinstance(value, Class) else [value]
-                    found += [each for each in more if each not in found]
-        return self._lineages[definition]
+        found: list[Value] = [Class(definition)]
+        for base in definition.bases:
+            head = base.base if isinstance(base, Index) else base
+            for value in self.values(head, definition.outer_frame):
+                more = self.lineage(value.definition) if isinstance(value, Class) else [value]
+                found += [each for each in more if each not in found]
+        return found
 
     def inherits(self, definition: Definition, role: str) -> bool:
         return any(role in self.packs.roles(each.name) for each in self.lineage(definition))

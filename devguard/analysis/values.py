@@ -5,10 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from devguard.analysis.module import Module
-from devguard.analysis.syntax.facts import Attr, Call, Free, Imported, Param, Scope, Term, Test
+from devguard.analysis.module import Module, remembered
+from devguard.analysis.parsing import scopes_of
+from devguard.analysis.syntax.facts import (
+    Attr,
+    Call,
+    Free,
+    Imported,
+    Param,
+    Scope,
+    Store,
+    Term,
+    Test,
+)
 from devguard.analysis.syntax.outline import NO_CLASS, Unit
 from devguard.analysis.syntax.sketch import Chain
+from devguard.analysis.syntax.source import Span
+from devguard.findings import FunctionId
 
 
 class Definition:
@@ -27,22 +40,18 @@ class Definition:
 
     @staticmethod
     def of(module: Module, unit: int, index: int) -> Definition:
-        key = unit, index
-        if key not in module.definitions:
-            module.definitions[key] = Definition(module, unit, index)
-        definition: Definition = module.definitions[key]
-        return definition
+        return _definition(module, unit, index)
 
     @staticmethod
     def all_in(module: Module, unit: int) -> list[Definition]:
-        return [Definition.of(module, unit, index) for index in range(len(module.scopes(unit)))]
+        return [Definition.of(module, unit, index) for index in range(len(scopes_of(module, unit)))]
 
     def sibling(self, index: int) -> Definition:
         return Definition.of(self.module, self.unit, index)
 
     @cached_property
     def scope(self) -> Scope:
-        return self.module.scopes(self.unit)[self.index]
+        return scopes_of(self.module, self.unit)[self.index]
 
     @cached_property
     def call_order(self) -> dict[Call, int]:
@@ -76,6 +85,16 @@ class Definition:
     @cached_property
     def qualified_name(self) -> str:
         return f"{self.parent.qualified_name}.{self.name}" if self.parent else self.name
+
+    @cached_property
+    def id(self) -> FunctionId:
+        return FunctionId(self.module.path, self.unit, self.index, self.qualified_name)
+
+    def span(self, site: Call | Store) -> Span:
+        source = self.module.source
+        if isinstance(site, Call):
+            return source.span(source.call_start(site.at), source.closing(site.at))
+        return source.span(source.statement_start(site.at), site.at + 1)
 
     @cached_property
     def frame(self) -> Frame:
@@ -116,6 +135,11 @@ class Definition:
         return term
 
 
+@remembered
+def _definition(module: Module, unit: int, index: int) -> Definition:
+    return Definition(module, unit, index)
+
+
 @dataclass(eq=False, repr=False)
 class Frame:
     """One call of a function: the setting in which its terms are resolved."""
@@ -126,7 +150,6 @@ class Frame:
     closure: Frame | None = None
     site: tuple[Call, Frame] | None = None
     depth: int = 0
-    memo: dict[Term, list[Option]] = field(default_factory=dict)
     callees: dict[tuple[Term, Definition], Frame] = field(default_factory=dict)
 
 

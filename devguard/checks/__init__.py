@@ -1,4 +1,4 @@
-"""One file for each rule: a function from the analysis of a package to findings."""
+"""One file for each rule: a function from a file of an analysed package to its findings."""
 
 from devguard.checks import (
     device_bound_cache,
@@ -8,11 +8,11 @@ from devguard.checks import (
     wrong_stream,
 )
 
-# DG001 and DG002 come from each launch's verdict, and DG008 from the findings of all the others.
-CHECKS = {
-    "DG003": device_not_restored.check,
-    "DG004": tensor_on_wrong_device.check,
-    "DG005": wrong_stream.check,
-    "DG006": stale_stream.check,
-    "DG007": device_bound_cache.check,
-}
+# DG001 and DG002 need the whole call graph, and are in `verdicts.py`. DG008 is in `suppressions.py`.
+CHECKS = (
+    device_not_restored.check,
+    tensor_on_wrong_device.check,
+    wrong_stream.check,
+    stale_stream.check,
+    device_bound_cache.check,
+)

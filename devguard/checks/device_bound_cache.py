@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from devguard.analysis.analysis import Analysis
 from devguard.analysis.devices import Place, device_argument
+from devguard.analysis.module import Module
 from devguard.analysis.syntax.facts import (
     ARITHMETIC,
     Attr,
@@ -23,7 +25,6 @@ from devguard.analysis.syntax.facts import (
 )
 from devguard.analysis.syntax.source import Span
 from devguard.analysis.values import Definition, Frame, Function, Result
-from devguard.analysis.verdicts import Analysis
 from devguard.checks.kept import Kept, cache_decorator, kept_values
 from devguard.findings import Finding
 
@@ -32,8 +33,8 @@ _DEVICE_WORD = re.compile(
 )
 
 
-def check(analysis: Analysis) -> Iterator[Finding]:
-    for function in analysis.functions("keepers"):
+def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
+    for function in analysis.functions(module, "keepers"):
         if function.kind != "def":
             continue
         for kept in kept_values(function):
@@ -168,10 +169,9 @@ def _loaded(analysis: Analysis, term: Term, frame: Frame) -> str:
 def _finding(function: Definition, span: Span, name: str, what: str) -> Finding:
     return Finding(
         "DG007",
-        function.module.path,
+        function.id,
         span,
         f"`{name}` keeps {what} without its device, so a call for another GPU gets the first one's",
         "put the device in the key",
-        function.qualified_name,
         name,
     )

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from devguard.analysis.contexts import Kind
+from devguard.analysis.analysis import Analysis
 from devguard.analysis.devices import Place
 from devguard.analysis.mentions import users
+from devguard.analysis.module import Module
+from devguard.analysis.parsing import references_in
 from devguard.analysis.syntax.facts import (
     Attr,
     Call,
@@ -18,14 +20,14 @@ from devguard.analysis.syntax.facts import (
     walk,
 )
 from devguard.analysis.values import Definition, Function, Instance, Plain, Result
-from devguard.analysis.verdicts import Analysis
 from devguard.findings import Finding
+from devguard.summary import Kind
 
 _READS = {"set-device": "current-device", "set-stream": "current-stream"}
 
 
-def check(analysis: Analysis) -> Iterator[Finding]:
-    for function in analysis.functions("switches"):
+def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
+    for function in analysis.functions(module, "switches"):
         if function.kind != "def" or function.name in ("__exit__", "__aexit__"):
             continue
         for role in _READS:
@@ -36,11 +38,10 @@ def check(analysis: Analysis) -> Iterator[Finding]:
                     context = "device(...)" if what == "device" else "stream(...)"
                     yield Finding(
                         "DG003",
-                        function.module.path,
-                        function.module.call_span(call.at),
+                        function.id,
+                        function.span(call),
                         f"`{spelling(call.func)}` changes the current {what}, {problem}",
                         f"use `with torch.cuda.{context}:`, or restore the saved {what} in `finally`",
-                        function.qualified_name,
                         spelling(call.func),
                         needs_two_gpus=what == "device",
                     )
@@ -70,7 +71,7 @@ def _problem(
         return "and `finally` does not put the earlier one back"
     if any(_reads(analysis, function, role, each.arguments[0]) for each in later):
         return "and an exception or early return skips the restore"
-    if _is_meant_to_last(analysis, function, role, call):
+    if _is_meant_to_last(analysis, function, role, call) or _starts_a_thread(analysis, function):
         return ""
     return "and never puts it back"
 
@@ -137,10 +138,9 @@ def _is_meant_to_last(analysis: Analysis, function: Definition, role: str, call:
     """Start-up of a process or thread, or a setter: what its caller wants is the switch itself."""
     if "context-generators" in analysis.resolver.decorator_roles(function):
         return False
-    if _starts_a_thread(analysis, function):
-        return True
     launches = any(
-        each.function is function and each.call.at > call.at for each in analysis.launches
+        each.function is function and each.call.at > call.at
+        for each in analysis.launches(function.module)
     )
     if role == "set-stream":
         return not launches
@@ -178,7 +178,7 @@ def _starts_a_thread(analysis: Analysis, function: Definition) -> bool:
         if user.kind != "class" and user.module.contains(
             user.unit, "target", "initializer", "spawn", "init_fn"
         ):
-            for reference in user.module.references(user.unit, name):
+            for reference in references_in(user.module, user.unit, name):
                 if reference.role == "passed":
                     return True
     return False

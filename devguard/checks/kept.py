@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from devguard.analysis.analysis import Analysis
 from devguard.analysis.syntax.facts import (
     Attr,
     Call,
@@ -17,7 +18,6 @@ from devguard.analysis.syntax.facts import (
 )
 from devguard.analysis.syntax.source import Span
 from devguard.analysis.values import Definition
-from devguard.analysis.verdicts import Analysis
 
 
 @dataclass
@@ -35,8 +35,7 @@ class Kept:
 
     @property
     def span(self) -> Span:
-        module, at = self.function.module, self.store.at
-        return module.call_span(at) if isinstance(self.store, Call) else module.statement_span(at)
+        return self.function.span(self.store)
 
 
 def kept_values(function: Definition) -> Iterator[Kept]:
@@ -77,5 +76,7 @@ def _without_keys(target: Term) -> tuple[Term, list[Term]]:
 def cache_decorator(analysis: Analysis, function: Definition) -> Span | None:
     for head, _ in function.decorator_heads if function.kind == "def" else ():
         if "caches" in analysis.resolver.roles(head, function.outer_frame):
-            return function.module.decorator_span(function.scope.at, last_name(head))
+            source, name = function.module.source, last_name(head)
+            word = source.masked.rfind(name, 0, source.masked.rfind("def ", 0, function.scope.at))
+            return source.span(source.masked.rfind("@", 0, word), word + len(name))
     return None

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 
+from devguard.analysis.analysis import Analysis
 from devguard.analysis.mentions import users
+from devguard.analysis.module import Module
 from devguard.analysis.streams import reads
 from devguard.analysis.syntax.facts import Attr, Call, Index, Store, Term, last_name, walk
 from devguard.analysis.syntax.source import Span
 from devguard.analysis.values import Definition
-from devguard.analysis.verdicts import Analysis
 from devguard.checks.kept import Kept, cache_decorator, kept_values
 from devguard.findings import Finding
 
 
-def check(analysis: Analysis) -> Iterator[Finding]:
-    for function in analysis.functions("keepers"):
-        module, scope = function.module, function.scope
+def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
+    for function in analysis.functions(module, "keepers"):
+        scope = function.scope
         for kept in kept_values(function):
             if _is_stream(analysis, kept.value, function) and _is_used_later(
                 analysis, function, kept
@@ -35,7 +36,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             )
             for read in found or ():
                 message = f"the default of `{param.name}` is a stream read on import"
-                yield _finding(function, module.call_span(read.call.at), message, param.name)
+                yield _finding(function, function.span(read.call), message, param.name)
 
 
 def _names_a_stream(term: Term) -> bool:
@@ -55,9 +56,15 @@ def _is_used_later(analysis: Analysis, function: Definition, kept: Kept) -> bool
     module, name = function.module, kept.name.rpartition(".")[2]
     if kept.on_instance:
         # An object may keep a stream to wait on or to restore. It is a bug to launch on it.
-        streams = [(each.stream, each.function) for each in analysis.launches if each.stream]
+        streams = [
+            (each.stream, each.function)
+            for each in analysis.launches(function.module)
+            if each.stream
+        ]
         streams += [
-            (c, each.function) for each in analysis.launches for c in each.call.where.contexts
+            (c, each.function)
+            for each in analysis.launches(function.module)
+            for c in each.call.where.contexts
         ]
         return any(
             user.owner is function.owner and user is not function and name in _attributes(term)
@@ -85,11 +92,10 @@ def _is_refreshed(store: Store | Call) -> bool:
 def _finding(function: Definition, span: Span, message: str, subject: str) -> Finding:
     return Finding(
         "DG006",
-        function.module.path,
+        function.id,
         span,
         f"{message}, so later work ignores the caller's stream",
         "read `torch.cuda.current_stream(tensor.device)` at each launch",
-        function.qualified_name,
         subject,
         needs_two_gpus=False,
     )

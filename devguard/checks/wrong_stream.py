@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 
+from devguard.analysis.analysis import Analysis
 from devguard.analysis.devices import Place
 from devguard.analysis.launches import Launch
+from devguard.analysis.module import Module
 from devguard.analysis.streams import stream_sources
 from devguard.analysis.syntax.facts import Call, Const, Term, bare, last_name
 from devguard.analysis.values import Definition, Plain, Result, Value
-from devguard.analysis.verdicts import Analysis
 from devguard.findings import Finding
 
 _ADVICE = "use the stream from `torch.cuda.current_stream(tensor.device)`"
 
 
-def check(analysis: Analysis) -> Iterator[Finding]:
-    for launch in analysis.launches:
+def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
+    for launch in analysis.launches(module):
         frame = launch.function.frame
         for term in _streams(analysis, launch):
             sources = list(stream_sources(analysis.resolver, term, frame))
@@ -73,7 +74,9 @@ def _problem(
     if places == {Place.FIXED} and _has_callers_tensors(analysis, launch):
         return "a fixed device's stream", False
     exposed = (
-        places == {Place.CURRENT} and not guarded and analysis.is_exposed(call, launch.function)
+        places == {Place.CURRENT}
+        and not guarded
+        and not analysis.effect_at(call, launch.function).decides
     )
     if exposed and _has_callers_tensors(analysis, launch):
         return "the current device's stream, which may not be the tensors'", True
@@ -92,11 +95,11 @@ def _has_callers_tensors(analysis: Analysis, launch: Launch) -> bool:
 def _finding(launch: Launch, function: Definition, call: Call, stream: str, two: bool) -> Finding:
     return Finding(
         "DG005",
-        function.module.path,
-        function.module.call_span(call.at),
+        function.id,
+        function.span(call),
         f"`{launch.kernel}` is launched on {stream}",
         _ADVICE,
-        function.qualified_name,
         launch.kernel,
         needs_two_gpus=two,
+        unless_guarded=launch.function.id if two else None,
     )

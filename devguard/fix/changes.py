@@ -3,6 +3,7 @@
 import re
 import sys
 import tokenize
+from bisect import bisect_right
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -10,13 +11,13 @@ from devguard.analysis.module import Module
 from devguard.analysis.syntax.outline import NO_CLASS, outline
 from devguard.analysis.syntax.source import Source
 from devguard.analysis.syntax.validity import check_syntax
-from devguard.analysis.verdicts import Analysis
 from devguard.errors import SourceError
 from devguard.findings import Finding, Problem
 from devguard.fix.edits import UnitEditor
 from devguard.fix.guard_choice import Guard, GuardChoice
 from devguard.fix.verify import normalised
 from devguard.parallel import share
+from devguard.project import Project
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # `splitlines` would split on more
 
@@ -28,24 +29,24 @@ class Change(NamedTuple):
     fixed: int
 
 
-def plan_changes(analysis: Analysis, findings: list[Finding]) -> tuple[list[Change], list[Problem]]:
+def plan_changes(project: Project, findings: list[Finding]) -> tuple[list[Change], list[Problem]]:
     by_path: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         by_path[finding.path].append(finding)
-    choice = GuardChoice(analysis)
+    choice = GuardChoice(project)
 
     def plan(path: str) -> Change | Problem:
         try:
-            return _change(analysis.package.modules[path], by_path[path], choice)
+            return _change(project.package.modules[path], by_path[path], choice)
         except SourceError as error:
             return Problem(path, error.cause, error.row)
 
-    made = list(share(list(by_path), plan, plan))
+    made = [result for _, result in share(list(by_path), plan)]
     return [m for m in made if isinstance(m, Change)], [m for m in made if isinstance(m, Problem)]
 
 
 def _change(module: Module, findings: list[Finding], choice: GuardChoice) -> Change:
-    source, units, before = module.source, module.outline.units, module.data
+    source, units, before = module.source, module.outline.units, module.read()
     # Its reader must know CR line ends too, or the coding line is looked for in the whole file.
     encoding = tokenize.detect_encoding(iter([*before.splitlines(True)[:2], b""]).__next__)[0]
     lines = _LINE.findall(before.decode(encoding))
@@ -57,7 +58,7 @@ def _change(module: Module, findings: list[Finding], choice: GuardChoice) -> Cha
     first_rows = [source.row(unit.start) for unit in units] + [len(lines) + 1]
     by_unit: dict[int, list[Finding]] = defaultdict(list)
     for finding in findings:
-        by_unit[module.outline.unit_at(source.offset(finding.span.row))].append(finding)
+        by_unit[bisect_right(first_rows, finding.span.row) - 1].append(finding)
     rows = {index: slice(first_rows[index] - 1, first_rows[index + 1] - 1) for index in by_unit}
     editors = {i: UnitEditor(lines[rows[i]], first_rows[i], step, newline) for i in by_unit}
 

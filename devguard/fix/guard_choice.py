@@ -7,17 +7,14 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from devguard.analysis import names
-from devguard.analysis.contexts import Kind
-from devguard.analysis.devices import annotation_names
+from devguard.analysis.conventions import expected_by
 from devguard.analysis.module import Module
-from devguard.analysis.syntax.facts import Attr, Call, Free, Term, alternatives, bare, last_name
 from devguard.analysis.syntax.outline import NO_CLASS
 from devguard.analysis.syntax.sketch import find_word
-from devguard.analysis.values import Function
-from devguard.analysis.verdicts import Analysis
 from devguard.config import FIX_GUARD, read_toml
 from devguard.files import project_file
+from devguard.project import Project
+from devguard.summary import Helper
 
 _TORCH_GUARD = ".cuda.device({0}.device if {0}.is_cuda else -1)"
 _VENDORED = re.compile(r".*[/\\]_?(?:third_party|3rdparty|vendor|vendored)[/\\][^/\\]+")
@@ -33,80 +30,65 @@ class Guard(NamedTuple):
         return self.name + self.rest.format(tensor)
 
 
-class _Helper(NamedTuple):
-    home: Module
-    name: str
-    argument: str  # what is taken from the tensor, such as ".device"
-
-
 class GuardChoice:
-    def __init__(self, analysis: Analysis) -> None:
-        self._analysis = analysis
-        self._package = analysis.package
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._package = project.package
         self._loaded: dict[Module, set[Module]] = {}
 
     def for_file(self, module: Module) -> Iterator[Guard]:
         """Best first. Each can be imported without a new dependency or a cycle."""
-        if configured := FIX_GUARD.fullmatch(self._analysis.fix_guard):
+        if configured := FIX_GUARD.fullmatch(self._project.fix_guard):
             yield from self._configured(module, configured[1], configured[2])
             return
         for helper in sorted(self._helpers, key=lambda each: self._distance(each, module)):
-            users = self._helpers[helper]
-            is_shared = not helper.name.startswith("_") or len({helper.home, *users}) > 1
-            if module is helper.home or (is_shared and _vendor(helper.home) == _vendor(module)):
+            users = {helper.path, *self._helpers[helper]}
+            is_shared = not helper.name.startswith("_") or len(users) > 1
+            if module.path in users or (is_shared and _vendor(helper.path) == _vendor(module.path)):
                 yield from self._from_project(module, helper)
         if self._depends_on_devguard:
             yield from self._from_library(module, "devguard", "device_context", "({0})")
         yield from self._from_library(module, "torch", "", _TORCH_GUARD)
 
-    def _distance(self, helper: _Helper, module: Module) -> tuple[bool, int, int, str]:
+    def _distance(self, helper: Helper, module: Module) -> tuple[bool, int, int, Helper]:
         users = self._helpers[helper]
-        shared = len(os.path.commonpath([helper.home.folder, module.folder]))
-        return not users[module], -shared, -users.total(), helper.name
+        shared = len(os.path.commonpath([helper.path, module.path]))
+        return not users[module.path], -shared, -users.total(), helper
 
     @cached_property
-    def _helpers(self) -> dict[_Helper, Counter[Module]]:
-        """The project's own guards, and how often each file enters them."""
-        found: dict[_Helper, Counter[Module]] = defaultdict(Counter)
-        for (term, frame), effect in list(self._analysis.contexts.entered.items()):
-            module = frame.definition.module
-            for call in alternatives(term) if effect.kind is Kind.GUARD else ():
-                if not (isinstance(call, Call) and isinstance(call.func, Free) and call.args):
-                    continue
-                home, name = self._package.binder(module, call.func.name)
-                is_own = (
-                    name not in home.outline.imports and (NO_CLASS, name) in home.outline.binders
-                )
-                is_guard = self._analysis.contexts.entering(call, frame).kind is Kind.GUARD
-                is_stream = "stream" in f"{name} {last_name(call.args[0])}".lower()
-                if is_own and is_guard and len(call.arguments) == 1 and not is_stream:
-                    found[_Helper(home, name, _taken(call.args[0], home, name))][module] += 1
+    def _helpers(self) -> dict[Helper, Counter[str]]:
+        """The project's own guards, and how often each file puts a launch under them."""
+        files, nodes = self._project.files, self._project.ways.nodes
+        uses = [(path, each.effect) for path, summary in files.items() for each in summary.launches]
+        uses += [(edge.path, edge.effect) for node in nodes.values() for edge in node.edges]
+        uses += [(function.path, node.decorators) for function, node in nodes.items()]
+        found: dict[Helper, Counter[str]] = defaultdict(Counter)
+        for path, effect in uses:
+            if effect.helper and effect.helper.path in self._package.modules:
+                found[effect.helper][path] += 1
         return found
 
     def _configured(self, module: Module, dotted: str, argument: str | None) -> Iterator[Guard]:
         origin, _, name = dotted.rpartition(".")
-        home = self._package.module_at(self._package.find(module, origin) or "")
+        home = self._package.module_at(self._package.find(module, origin))
+        if argument is None and home:
+            argument = expected_by(*self._package.binder(home, name))
         if argument is None:
-            takes_device = "guards" in self._analysis.packs.roles(name) or name == "device_index"
-            argument = ".device" if takes_device else ""
-            argument = (
-                _expected(*self._package.binder(home, name)) or argument if home else argument
-            )
-            argument = (
-                ".device.index" if name == "device_index" else argument.removeprefix("tensor")
-            )
+            argument = {"device": ".device", "device_index": ".device.index"}.get(name, "")
         if home:
-            yield from self._from_project(module, _Helper(home, name, argument))
-        elif origin.partition(".")[0] == "torch":
-            yield from self._from_library(module, "torch", "", f"{dotted[5:]}({{0}}{argument})")
+            yield from self._from_project(module, Helper(home.path, name, argument))
+        elif dotted.startswith("torch."):
+            rest = f"{dotted.removeprefix('torch')}({{0}}{argument})"
+            yield from self._from_library(module, "torch", "", rest)
         else:
             yield from self._from_library(module, origin, name, f"({{0}}{argument})")
 
-    def _from_project(self, module: Module, helper: _Helper) -> Iterator[Guard]:
-        home, name, rest = helper.home, helper.name, f"({{0}}{helper.argument})"
+    def _from_project(self, module: Module, helper: Helper) -> Iterator[Guard]:
+        home, name = self._package.module_at(helper.path) or module, helper.name
+        rest = f"({{0}}{helper.argument})"
         if module is home:
             yield Guard(name, rest, "")
-        for entry in module.imports_by_name.get(name, ()):
+        for entry in module.imports_named(name):
             same = self._package.binder(module, entry.alias) == self._package.binder(home, name)
             if same and is_bound_on_import(module, entry.unit):
                 yield Guard(entry.alias, rest, "")
@@ -114,7 +96,7 @@ class GuardChoice:
             yield Guard(name, rest, f"from {self._spelled(home, module)} import {name}")
 
     def _from_library(self, module: Module, origin: str, name: str, rest: str) -> Iterator[Guard]:
-        entries = [e for e in module.imports_by_name.get(name, ()) if e.module == origin]
+        entries = [e for e in module.imports_named(name) if e.module == origin]
         for entry in entries:
             if is_bound_on_import(module, entry.unit):
                 yield Guard(entry.alias, rest, "")
@@ -171,9 +153,8 @@ class GuardChoice:
         needs = read_toml(path).get("project", {}).get("dependencies", []) if path else []
         users = [
             m
-            for m in self._package.using("devguard")
-            + self._package.using("device_context")
-            + self._package.using("guarded")
+            for word in ("devguard", "device_context", "guarded", "_fp8_triton_device_context")
+            for m in self._package.with_word("imported", word)
         ]
         return any(_OURS.match(str(each)) for each in needs) or any(
             entry.module == "devguard" and module.outline.units[entry.unit].kind == "import"
@@ -198,45 +179,6 @@ def _is_free(module: Module, name: str) -> bool:
     return all(masked[at - 1] == "." for at in find_word(masked, name))
 
 
-def _vendor(module: Module) -> str:
-    found = _VENDORED.match(module.folder)
+def _vendor(path: str) -> str:
+    found = _VENDORED.match(os.path.dirname(path))
     return found[0] if found else ""
-
-
-def _taken(argument: Term, home: Module, helper: str) -> str:
-    """What the helper is given, to judge by one use of it."""
-    for term in (argument, bare(argument)):
-        if last_name(term) == "get_device":
-            return ".get_device()"
-        if isinstance(term, Attr) and term.name in ("device", "index"):
-            return ".device" if term.name == "device" else ".device.index"
-    return (_expected(home, helper) or _by_name(last_name(argument))).removeprefix("tensor")
-
-
-def _by_name(name: str) -> str:
-    if "index" in name or "idx" in name or name.endswith("_id"):
-        return "tensor.device.index"
-    return "tensor.device" if "dev" in name else "tensor"
-
-
-def _expected(home: Module, name: str) -> str:
-    """What a function's first parameter asks for, if it is a function."""
-    for binding in names.member(home, NO_CLASS, name):
-        if isinstance(binding, Function) and (params := binding.definition.scope.params):
-            words, scope = annotation_names(params[0]), binding.definition.scope
-            text = home.source.masked[
-                binding.definition.outlined.start : binding.definition.outlined.end
-            ]
-            if "Tensor" in words or re.search(
-                rf"\b{params[0].name}\.(?:device|is_cuda|get_device)\b", text
-            ):
-                return "tensor"
-            by_name = _by_name(scope.params[0].name)
-            return (
-                "tensor.device.index"
-                if words == {"int"}
-                else by_name
-                if by_name != "tensor" or "device_of" in text
-                else "tensor.device"
-            )
-    return ""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from devguard.analysis import names
+from devguard.analysis.analysis import Analysis
 from devguard.analysis.devices import Place, annotation_names, device_argument
 from devguard.analysis.launches import Launch
 from devguard.analysis.syntax.facts import (
@@ -26,7 +27,6 @@ from devguard.analysis.syntax.facts import (
     last_name,
 )
 from devguard.analysis.values import Frame
-from devguard.analysis.verdicts import Analysis
 from devguard.findings import Fix
 
 # Methods that only a tensor has, and methods that give a tensor when called on one.

@@ -39,7 +39,7 @@ def findings_json(findings: list[Finding]) -> str:
                 "name": RULES[each.code].name,
                 "message": each.message,
                 **_located(each.path, each.span),
-                "function": each.function,
+                "function": each.function.name,
                 "kernel": each.subject,
                 "notes": each.notes,
                 "help": each.help,

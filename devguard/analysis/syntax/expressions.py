@@ -22,7 +22,7 @@ from devguard.analysis.syntax.facts import (
     last_name,
 )
 from devguard.analysis.syntax.flow import MAX_DEPTH, Flow
-from devguard.analysis.syntax.offsets import Marked
+from devguard.analysis.syntax.marks import Marked
 
 _CONSTANTS: dict[str, bool | None] = {"None": None, "True": True, "False": False}
 # A descriptor or a numpy array has a shape and a dtype too, so those prove nothing.
@@ -76,10 +76,24 @@ class ExpressionVisitor(cst.CSTVisitor):
         for call in flow.scope.calls[first:]:
             call.obstacle = obstacle
 
+    def read_folded(self, text: str) -> Term:
+        """A number or a dotted name from a run that `marks.py` folded. Any `(0)` or `[0]` is a size."""
+        dotted = text.strip().partition("(")[0].partition("[")[0]
+        if dotted.isdigit():
+            return Const(int(dotted[:20]))
+        root, *attributes = dotted.split(".")
+        term = self._name(root)
+        for name in attributes:
+            term = self._attribute(term, name)
+        return term
+
     def read_Name(self, node: cst.Name) -> Term:
-        if node.value in _CONSTANTS:
-            return Const(_CONSTANTS[node.value])
-        return self.flow.lookup(node.value, self._nesting)
+        return self._name(node.value)
+
+    def _name(self, name: str) -> Term:
+        return (
+            Const(_CONSTANTS[name]) if name in _CONSTANTS else self.flow.lookup(name, self._nesting)
+        )
 
     def read_Integer(self, node: cst.Integer) -> Term:
         return Const(int(node.value, 0) if len(node.value) < 20 else 1 << 64)
@@ -103,7 +117,9 @@ class ExpressionVisitor(cst.CSTVisitor):
         return Op("text", tuple(parts))
 
     def read_Attribute(self, node: cst.Attribute) -> Term:
-        base, name = self.read(node.value), node.attr.value
+        return self._attribute(self.read(node.value), node.attr.value)
+
+    def _attribute(self, base: Term, name: str) -> Term:
         if not isinstance(base, Local):
             return Attr(base, name)
         if name in _TENSOR_ATTRIBUTES:
@@ -125,6 +141,14 @@ class ExpressionVisitor(cst.CSTVisitor):
     def read_Call(self, node: cst.Call) -> Term:
         func, args, keywords = self.read(node.func), [], {}
         for arg in node.args:
+            named = arg.keyword or arg.value
+            if isinstance(named, cst.Name) and (items := self.marked.unfold(named.value)):
+                for keyword, _, text in (item.rpartition("=") for item in items):
+                    if keyword:
+                        keywords[keyword.rstrip()] = self.read_folded(text)
+                    else:
+                        args.append(self.read_folded(text))
+                continue
             value = self.read(arg.value)
             if arg.keyword:
                 keywords[arg.keyword.value] = value

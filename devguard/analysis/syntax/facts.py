@@ -166,6 +166,7 @@ class Scope:
     yields: list[tuple[Where, int, Term]] = field(default_factory=list)  # with a rough offset
     names: dict[str, Term] = field(default_factory=dict)  # each name's last value
     attributes: dict[str, list[tuple[Path, Term]]] = field(default_factory=dict)  # of `self`
+    error: tuple[str, int] | None = None  # why the unit could not be parsed, and the row
 
 
 UNKNOWN = Term()

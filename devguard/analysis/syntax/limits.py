@@ -9,6 +9,8 @@ MAX_UNIT_CHARACTERS = 1_000_000
 MAX_BRACKETS = 100
 MAX_CHAIN = 2_500
 MAX_INDENTS = 100
+# In a larger job, code that can hold no launch or guard is only checked for balance.
+MAX_BYTES_PARSED_WHOLE = 400_000
 
 _TOKEN = re.compile(r'[()\[\]{},\n]|[-+*/%@&|^~.<>]+|"+|\b(?:and|or|not|if|lambda|await)\b')
 _INDENT = re.compile(r"\n([ \t]+)\S")

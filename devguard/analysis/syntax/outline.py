@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from devguard.analysis.syntax.source import Source
+from devguard.analysis.syntax.source import Source, line_end
 from devguard.errors import SourceError
 
 NO_CLASS = -1
@@ -24,6 +24,7 @@ _TARGETS = re.compile(
     r"(?:^|[\n;:])[ \t]*((?:[\w \t,()*]+=(?!=))+|\w+(?=[ \t]*:[^=\n]+=))"
     r"|\b(?:def|class|as)[ \t]+(\w+)|\bfor[ \t]([\w \t,()]+?)\bin\b"
 )
+_ONE_TARGET = re.compile(r'\s*(?:"|(?!try\b)(\w+)(?::| = (?![\w ,]+=[^=])))')
 _GLOBAL = re.compile(r"global[ \t]([\w \t,]+)")
 WORD = re.compile(r"\w+")
 
@@ -105,11 +106,9 @@ def _split(source: Source, start: int, end: int, indent: str, owner: int) -> Ite
 
 def _is_import(source: Source, at: int) -> bool:
     masked = source.masked
-    return masked.startswith(("import ", "from "), at) and ";" not in masked[at : _eol(masked, at)]
-
-
-def _eol(text: str, at: int) -> int:
-    return text.find("\n", at) % (len(text) + 1)
+    return (
+        masked.startswith(("import ", "from "), at) and ";" not in masked[at : line_end(masked, at)]
+    )
 
 
 def _members(source: Source, unit: Unit, index: int) -> Iterator[Unit]:
@@ -119,11 +118,15 @@ def _members(source: Source, unit: Unit, index: int) -> Iterator[Unit]:
     return iter(())
 
 
-def _bound_names(source: Source, unit: Unit) -> set[str]:
+def _bound_names(source: Source, unit: Unit) -> list[str]:
     if unit.kind != "other":
-        return {unit.name} if unit.name else set()
-    found = _TARGETS.findall(source.masked[unit.start : unit.end])
-    return set(WORD.findall(" ".join(map("".join, found))))
+        return [unit.name] if unit.name else []
+    masked = source.masked
+    if simple := _ONE_TARGET.match(masked, unit.start, unit.end):
+        if masked.find(";", unit.start, unit.end) < 0:
+            return [simple[1]] if simple[1] else []
+    found = _TARGETS.findall(masked[unit.start : unit.end])
+    return list(dict.fromkeys(WORD.findall(" ".join(map("".join, found)))))
 
 
 def _code(source: Source, unit: Unit) -> str:

@@ -12,13 +12,15 @@ from devguard.analysis.syntax.source import Source
 
 _CHAIN = r"([^\W\d][\w.]*)[ \t]*(\(?)"
 _DECORATOR = re.compile(r"@[ \t]*" + _CHAIN)
+_INNER_DECORATOR = re.compile(r"\n\s*@(?!(?:functools\.)?wraps|staticmethod)\w")
+_PASSED_TO = re.compile(r"([\w.]+)\(\s*$")
+_IMPORTED_NAMES = re.compile(r" (?:\([^)]*|[^\n;]*)")
 _WITH = re.compile(r"with\b(?<!\wwith)")
 _ITEM = re.compile(r"(?:^|,|\belse\b)[\s(]*" + _CHAIN)
 _INNERMOST_CALL = re.compile(r"(?<=[\w\]])\([^()]*\)")
 _HANDED_ON = re.compile(r"(?:\b(?:with|return|else|enter_context\()|=)\s*" + _CHAIN)
 _RECEIVER = re.compile(r"\(\s*(\w+)")
 _AFTER = re.compile(r"((?:\.\w+)*)[ \t]*(\(|=(?!=)|:[^=\n]+=(?!=))?")
-_INNER_SCOPE = re.compile(r"\b(?:def|lambda|class)\b")
 _WHOLE_WORD = re.compile(r"(?<!\w)\w+(?!\w)")
 
 
@@ -31,10 +33,12 @@ class Chain(NamedTuple):
 
 class Mention(NamedTuple):
     unit: int
-    at: int
     row: int
     chain: Chain
     assigned: bool
+    in_inner_scope: bool  # these two may be true when in doubt
+    in_with: bool
+    passed_to: Chain | None  # `wrap`, in `wrap(name)`
 
 
 class Sketch(NamedTuple):
@@ -42,8 +46,7 @@ class Sketch(NamedTuple):
     bases: tuple[Chain, ...]
     contexts: tuple[Chain, ...]  # how each `with` item starts
     receiver: str  # the first parameter
-    is_simple: bool  # has no inner scope, and nothing but a `with` can switch the device in it
-    is_generator: bool
+    may_guard_unseen: bool  # by a switch, a test of the device, or a decorator inside it
 
 
 def sketch(source: Source, unit: Unit, switch_words: frozenset[str]) -> Sketch:
@@ -55,7 +58,7 @@ def sketch(source: Source, unit: Unit, switch_words: frozenset[str]) -> Sketch:
     opener = masked.find(unit.name, masked.find(" ", unit.header)) + len(unit.name)
     if unit.kind == "class":
         bases = _items(masked[opener : _header_end(source, opener, unit.end)])
-        return Sketch(tuple(decorators), bases, (), "", True, False)
+        return Sketch(tuple(decorators), bases, (), "", False)
     body = masked[opener if unit.kind == "def" else unit.start : unit.end]
     contexts = [
         chain
@@ -63,14 +66,13 @@ def sketch(source: Source, unit: Unit, switch_words: frozenset[str]) -> Sketch:
         for chain in _items(masked[found.end() : _header_end(source, found.end(), unit.end)])
     ]
     receiver = _RECEIVER.match(body)
-    has_scope = ("def" in body or "lambda" in body or "class" in body) and _INNER_SCOPE.search(body)
     return Sketch(
         tuple(decorators),
         (),
         tuple(contexts),
         receiver[1] if receiver else "",
-        not has_scope and not any(word in body for word in switch_words),
-        "yield" in body,
+        any(word in body for word in switch_words)
+        or ("@" in body and bool(_INNER_DECORATOR.search(body))),
     )
 
 
@@ -82,24 +84,58 @@ def handed_on(source: Source, unit: Unit) -> tuple[Chain, ...]:
 
 def mentions(source: Source, outline: Outline, name: str) -> list[Mention]:
     """Each use of the word in code, other than in an import or as the name of a definition."""
-    masked, result = source.masked, []
-    for at in find_word(masked, name):
-        index = outline.unit_at(at)
-        start = at
-        while start and (masked[start - 1].isalnum() or masked[start - 1] in "._"):
-            start -= 1
-        before = masked[max(start - 8, 0) : start]
-        if outline.units[index].kind == "import" or before.endswith(("def ", "class ")):
-            continue
-        if _is_imported(source, outline, index, at):
-            continue
-        after = _AFTER.match(masked, at + len(name))
-        assert after is not None  # every part of the pattern is optional
-        root = "super" if before.endswith("super()") else ""
-        parts = f"{root}{masked[start:at]}{name}{after[1]}".split(".")
-        chain = Chain(tuple(parts), after[2] == "(")
-        result.append(Mention(index, at, source.row(at), chain, after[2] not in (None, "(")))
-    return result
+    found = ((at, outline.unit_at(at)) for at in find_word(source.masked, name))
+    return [
+        _mention(source, outline.units[index], index, at, at + len(name))
+        for at, index in found
+        if not _is_declared(source, outline.units[index], at)
+    ]
+
+
+def _mention(source: Source, unit: Unit, index: int, at: int, end: int) -> Mention:
+    masked, start = source.masked, at
+    while start and (masked[start - 1].isalnum() or masked[start - 1] in "._"):
+        start -= 1
+    after = _AFTER.match(masked, end)
+    assert after is not None  # every part of the pattern is optional
+    before, called = masked[max(start - 80, 0) : start], after[2] == "("
+    dotted = "super" * before.endswith("super()") + masked[start:end] + after[1]
+    taker = None if called else _PASSED_TO.search(before)
+    blocks = _blocks_round(source, unit, at)
+    return Mention(
+        index,
+        source.row(at),
+        Chain(tuple(dotted.split(".")), called),
+        assigned=bool(after[2]) and not called,
+        in_inner_scope=bool(blocks - {"with"}),
+        in_with="with" in blocks,
+        passed_to=Chain(tuple(taker[1].split(".")), True) if taker else None,
+    )
+
+
+def _blocks_round(source: Source, unit: Unit, at: int) -> set[str]:
+    """The keywords of the blocks that the offset may be inside, going by indentation."""
+    masked, found = source.masked, set()
+    body = masked.find("(", unit.header) if unit.kind == "def" else unit.header
+    for keyword in ("with ", "with(", "def ", "class ", "lambda"):
+        start = masked.rfind(keyword, body, at)
+        while start >= 0 and not _covers(source, start, at, keyword):
+            start = masked.rfind(keyword, body, start)
+        found |= {keyword.strip(" (")} if start >= 0 else set()
+    return found
+
+
+def _covers(source: Source, keyword_at: int, at: int, keyword: str) -> bool:
+    masked = source.masked
+    line_start = masked.rfind("\n", 0, keyword_at) + 1
+    before = masked[line_start:keyword_at]
+    if keyword != "lambda" and before.strip() not in ("", "async"):
+        return False
+    indent = len(before) - len(before.lstrip())
+    for ending in re.compile(rf"\n[ \t]{{0,{indent}}}[\w@]").finditer(masked, keyword_at, at + 1):
+        if source.depth(keyword_at, ending.start()) <= 0:
+            return False
+    return True
 
 
 def find_word(text: str, word: str, start: int = 0, end: int | None = None) -> Iterator[int]:
@@ -111,10 +147,12 @@ def find_word(text: str, word: str, start: int = 0, end: int | None = None) -> I
         at = text.find(word, at + len(word), end)
 
 
-def _is_imported(source: Source, outline: Outline, index: int, at: int) -> bool:
+def _is_declared(source: Source, unit: Unit, at: int) -> bool:
     masked = source.masked
-    keyword = masked.rfind("import", outline.units[index].start, at)
-    return keyword >= 0 and bool(re.fullmatch(r" (?:\([^)]*|[^\n;]*)", masked[keyword + 6 : at]))
+    if unit.kind == "import" or masked.endswith(("def ", "class "), 0, at):
+        return True
+    keyword = masked.rfind("import", unit.start, at)
+    return keyword >= 0 and bool(_IMPORTED_NAMES.fullmatch(masked, keyword + len("import"), at))
 
 
 def _chain(found: re.Match[str]) -> Chain:

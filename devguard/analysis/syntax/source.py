@@ -1,7 +1,6 @@
 """A file's text, with a copy in which strings and comments are masked, and positions in both."""
 
 import re
-from bisect import bisect_right
 from functools import cached_property
 from itertools import accumulate
 from keyword import iskeyword
@@ -38,12 +37,15 @@ class Source:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.parts = _STRING_OR_COMMENT.split(text)
-        if _needs_care(self.parts):
-            self.parts = self._split_with_care()
-        parts = self.parts.copy()
+        self._last_row = 0, 1
+        parts = self._split()
         parts[1::2] = [(" " if part[0] == "#" else '"') * len(part) for part in parts[1::2]]
         self.masked = "".join(parts).replace("\\\n", "  ")
+
+    def _split(self) -> list[str]:
+        """Code, then a string or comment, then code, and so on."""
+        parts = _STRING_OR_COMMENT.split(self.text)
+        return self._split_with_care() if _needs_care(parts) else parts
 
     def _split_with_care(self) -> list[str]:
         text, parts, done = self.text, [], 0
@@ -56,8 +58,9 @@ class Source:
         return [*parts, text[done:]]
 
     def comments(self) -> list[tuple[int, str]]:
-        starts = accumulate(map(len, self.parts), initial=0)
-        pairs = list(zip(starts, self.parts, strict=False))[1::2]
+        parts = self._split()
+        starts = accumulate(map(len, parts), initial=0)
+        pairs = list(zip(starts, parts, strict=False))[1::2]
         return [(start, part) for start, part in pairs if part[0] == "#"]
 
     @cached_property
@@ -68,29 +71,26 @@ class Source:
         """How many more brackets open than close in this range."""
         return self._parens.count("(", start, end) - self._parens.count(")", start, end)
 
-    @cached_property
-    def _line_starts(self) -> list[int]:
-        return list(accumulate([len(line) + 1 for line in self.text.split("\n")], initial=0))
-
     def row(self, offset: int) -> int:
-        return bisect_right(self._line_starts, offset)
-
-    def offset(self, row: int) -> int:
-        return self._line_starts[row - 1]
+        # Counted from the last offset asked for, which is seldom far away.
+        last, row = self._last_row
+        row += self.text.count("\n", last, offset) - self.text.count("\n", offset, last)
+        self._last_row = offset, row
+        return row
 
     def span(self, start: int, end: int) -> Span:
-        starts, row, end_row = self._line_starts, self.row(start), self.row(end)
-        line = self.text[starts[row - 1] : starts[row] - 1]
-        return Span(row, start - starts[row - 1] + 1, end_row, end - starts[end_row - 1] + 1, line)
+        text = self.text
+        first, last = text.rfind("\n", 0, start), text.rfind("\n", 0, end)
+        line = text[first + 1 : line_end(text, start)]
+        return Span(self.row(start), start - first, self.row(end), end - last, line)
 
-    def opening(self, closer: int) -> int:
-        """The offset of the bracket that the one at `closer` closes."""
-        at = self._parens.rfind("(", 0, closer)
-        depth = self.depth(at, closer + 1)
-        while depth and at > 0:
-            at, after = self._parens.rfind("(", 0, at), at
+    def enclosing(self, offset: int) -> int:
+        """The offset of the innermost bracket that is open at this one."""
+        at, depth = offset, 0
+        while depth < 1 and at > 0:
+            at, after = max(self._parens.rfind("(", 0, at), 0), at
             depth += self.depth(at, after)
-        return max(at, 0)
+        return at
 
     def closing(self, opener: int) -> int:
         """The offset just past the bracket that closes the one at `opener`."""
@@ -107,7 +107,7 @@ class Source:
         while True:
             at = self._skip_blanks(at, lines=masked[start] == ".")
             if at and masked[at - 1] in ")]}":
-                start = at = self.opening(at - 1)
+                start = at = self.enclosing(at - 1)
                 continue
             end = at
             while at and (masked[at - 1].isalnum() or masked[at - 1] in '_"'):
@@ -123,7 +123,7 @@ class Source:
         """Where the statement starts, given an offset in it that is outside brackets."""
         masked, at = self.masked, offset
         while at and masked[at - 1] not in "\n;":
-            at = self.opening(at - 1) if masked[at - 1] in ")]}" else at - 1
+            at = self.enclosing(at - 1) if masked[at - 1] in ")]}" else at - 1
         return offset - len(masked[at:offset].lstrip())
 
     def _skip_blanks(self, at: int, lines: bool) -> int:
@@ -131,6 +131,10 @@ class Source:
         while at and self.masked[at - 1] in blanks:
             at -= 1
         return at
+
+
+def line_end(text: str, at: int) -> int:
+    return text.find("\n", at) % (len(text) + 1)
 
 
 def _needs_care(parts: list[str]) -> bool:

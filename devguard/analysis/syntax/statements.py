@@ -20,8 +20,11 @@ from devguard.analysis.syntax.facts import (
     last_name,
 )
 from devguard.analysis.syntax.flow import Branch, Flow
-from devguard.analysis.syntax.offsets import Marked
+from devguard.analysis.syntax.marks import Marked
 from devguard.errors import SourceError
+
+# libcst checks each node as it is built, which is a quarter of a parse. Its parser's are all valid.
+setattr(cst.CSTNode, "__post_init__", lambda _: None)  # noqa: B010
 
 
 def parse(text: str) -> cst.Module:
@@ -35,7 +38,12 @@ def parse(text: str) -> cst.Module:
 
 def read_unit(marked: Marked, in_class: bool) -> list[Scope]:
     visitor = UnitVisitor(marked, in_class)
-    body = parse(f"if 1:\n{marked.text}\n" if in_class else f"\n{marked.text}\n").body
+    first_line = "if 1:\n" if in_class else "\n"
+    try:
+        body = parse(f"{first_line}{marked.text}\n").body
+    except SourceError:  # the marks move rows, so let the error come from the text as written
+        parse(f"{first_line}{marked.original}\n")
+        raise
     visitor.run(body[0].body.body if in_class and isinstance(body[0], cst.If) else body)
     visitor.scopes[0].names |= visitor.flow.names
     return visitor.scopes
@@ -261,8 +269,11 @@ class UnitVisitor(ExpressionVisitor):
         scope.decorators = [self._header(each.decorator) for each in decorators]
         positional = [*params.posonly_params, *params.params]
         others = [params.star_arg, *params.kwonly_params, params.star_kwarg]
-        scope.params = [self._param(each, index, n) for n, each in enumerate(positional)]
-        scope.params += [self._param(p, index, -1) for p in others if isinstance(p, cst.Param)]
+        scope.params = [param for node in positional for param in self._params(node, index)]
+        for position, param in enumerate(scope.params):
+            param.position = position
+        for node in others:
+            scope.params += self._params(node, index) if isinstance(node, cst.Param) else ()
         is_method = outer.scope.kind == "class" or (self._in_class and not scope.parent)
         self.flow = Flow(scope, index, scope.params[0].name if is_method and positional else "")
         for param in scope.params:
@@ -271,8 +282,14 @@ class UnitVisitor(ExpressionVisitor):
         scope.names |= self.flow.names
         self.flow = outer
 
-    def _param(self, node: cst.Param, scope: int, position: int) -> Param:
-        annotation = self.read(node.annotation.annotation) if node.annotation else None
-        default = self._header(node.default) if node.default else None
-        star = node.star if isinstance(node.star, str) else ""
-        return Param(node.name.value, scope, position, star, annotation, default)
+    def _params(self, node: cst.Param, scope: int) -> Iterator[Param]:
+        items = self.marked.unfold(node.name.value)
+        for declared, _, value in (item.partition("=") for item in items):
+            name, _, written = declared.rstrip().partition(": ")
+            quoted = Const(written) if written else None
+            yield Param(name, scope, -1, "", quoted, self.read_folded(value) if value else None)
+        if not items:
+            annotation = self.read(node.annotation.annotation) if node.annotation else None
+            default = self._header(node.default) if node.default else None
+            star = node.star if isinstance(node.star, str) else ""
+            yield Param(node.name.value, scope, -1, star, annotation, default)

@@ -3,22 +3,19 @@
 import re
 from collections.abc import Iterator
 
-from devguard.analysis.module import Module
-from devguard.analysis.syntax.seeds import SUPPRESSION
 from devguard.analysis.syntax.source import Span
-from devguard.findings import RULES, Finding
+from devguard.findings import RULES, Finding, FunctionId
 
 _COMMENT = re.compile(r"#\s*devguard:\s*ignore\b(?:\s*\[([^\]]*)\])?")
 _EVERY_CODE = "*"
 
 
 class Suppressions:
-    def __init__(self, module: Module) -> None:
-        self._module = module
+    def __init__(self, path: str, comments: list[tuple[Span, str]]) -> None:
+        self._file = FunctionId(path, 0, 0, "")
         self._rows: dict[int, tuple[Span, list[str]]] = {}
         self._used: set[tuple[int, str]] = set()
-        seeds = module.record.seeds
-        for span, text in module.comments(SUPPRESSION) if seeds and seeds.has_suppressions else ():
+        for span, text in comments:
             if found := _COMMENT.search(text):
                 codes = re.findall(r"[^\s,]+", found[1]) if found[1] is not None else [_EVERY_CODE]
                 self._rows[span.row] = span._replace(column=span.column + found.start()), codes
@@ -43,7 +40,4 @@ class Suppressions:
                 listed = ", ".join(c if c in RULES else f"{c} (no such rule)" for c in idle)
                 what = "anything" if idle == [_EVERY_CODE] else listed
                 message = f"this comment has no finding of {what} to silence"
-                yield Finding(
-                    "DG008", self._module.path, span, message, "remove it", "", ",".join(idle),
-                    needs_two_gpus=False,
-                )  # fmt: skip
+                yield Finding("DG008", self._file, span, message, "remove it", ",".join(idle))

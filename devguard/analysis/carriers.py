@@ -1,0 +1,86 @@
+"""Follows things whose plain call is a launch, such as a TileLang kernel, from name to name.
+
+A Triton launch shows by its brackets. These do not, so their callers have to be looked for.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from devguard.analysis.launches import Launches
+from devguard.analysis.mentions import users
+from devguard.analysis.module import Module
+from devguard.analysis.syntax.facts import Free, Index, Items, Term, last_name
+from devguard.analysis.tracking import bit, touch
+from devguard.analysis.values import Definition, Frame, Function, Outside, Plain, Result
+from devguard.summary import Carriers
+
+
+def spread(finder: Launches) -> Carriers:
+    package = finder.resolver.package
+    touch(bit("carriers"))
+    seeded = [(m, m.record.seeds.carriers) for m in package.modules.values() if m.record.seeds]
+    queue = [(module, unit) for module, units in seeded for unit in units]
+    followed: set[tuple[Module, str]] = set()
+    for module, unit in queue:
+        for name, is_global in _handed_on(finder, module, unit):
+            if (module, name) in followed:
+                continue
+            followed.add((module, name))
+            finder.carriers = finder.carriers._replace(words=finder.carriers.words | {name})
+            if is_global:
+                found = [(user.module, user.unit) for user in users(package, module, name)]
+            else:
+                found = [(module, mention.unit) for mention in module.mentions(name)]
+            queue += [(m, u) for m, u in dict.fromkeys(found) if m.outline.units[u].kind != "class"]
+    units = defaultdict(list)
+    for module, unit in dict.fromkeys(queue):
+        if module.path in package.modules:
+            units[module.path].append(unit)
+    return finder.carriers._replace(units=dict(units))
+
+
+def _handed_on(finder: Launches, module: Module, unit: int) -> Iterator[tuple[str, bool]]:
+    """The names under which the unit leaves one, and whether other files can see them."""
+    if module.is_kernel(unit):
+        own = Definition.of(module, unit, 1)
+        if finder.is_builder(Function(own)):
+            yield own.name, own.parent is None
+        return
+    for function in Definition.all_in(module, unit):
+        scope, frame = function.scope, function.frame
+        for store in scope.stores:
+            if _holds(finder, store.value, frame):
+                target = store.target.base if isinstance(store.target, Index) else store.target
+                yield last_name(target), isinstance(target, Free) and not function.owner
+        returned = [term for _, term in scope.returns if _holds(finder, term, frame)]
+        if any(
+            finder.is_builder(v) for term in returned for v in finder.resolver.values(term, frame)
+        ):
+            decorators = finder.carriers.decorators | {function.name}
+            finder.carriers = finder.carriers._replace(decorators=decorators)
+        if function.kind == "def" and (returned or finder.is_builder(Function(function))):
+            yield function.name, function.parent is None
+
+
+def _holds(finder: Launches, term: Term, frame: Frame, depth: int = 2) -> bool:
+    if not finder.may_carry(term, frame.definition.module):
+        return False
+    for value in finder.resolver.values(term, frame):
+        makers = finder.resolver.packs.roles(value.name) & {"callable-kernels", "kernel-builders"}
+        if finder.launches_when_called(value) or finder.is_builder(value):
+            return True
+        if (isinstance(value, Outside) and makers) or (
+            isinstance(value, Result)
+            and "kernel-modules" in finder.resolver.packs.roles(value.name)
+        ):
+            return True
+        items = (
+            value.term.values if isinstance(value, Plain) and isinstance(value.term, Items) else ()
+        )
+        if (
+            depth
+            and isinstance(value, Plain)
+            and any(_holds(finder, each, value.frame, depth - 1) for each in items)
+        ):
+            return True
+    return False

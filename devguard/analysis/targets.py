@@ -1,0 +1,44 @@
+"""Tells which values run one particular function when called, and which only lead to it."""
+
+from devguard.analysis.classes import Classes
+from devguard.analysis.resolver import Resolver
+from devguard.analysis.values import Class, Definition, Function, Instance, Outside, Value
+
+
+class Target:
+    def __init__(self, function: Definition, resolver: Resolver, classes: Classes) -> None:
+        name, owner = function.name, function.owner
+        self.function = function
+        self.family = classes.family(owner) if owner else []
+        self._ancestors = classes.ancestors(owner) if owner else []
+        self.is_autograd = any(resolver.inherits(c, "autograd-functions") for c in self.family)
+        self.is_backward = self.is_autograd and name == "backward"
+        self.runs_with_instance = (
+            bool(owner) and name in ("__call__", "forward") and not self.is_autograd
+        )
+        is_special = name.startswith("__") and name.endswith("__")
+        self.is_public = (is_special or not name.startswith("_")) and not self.is_backward
+        # It is called without its name being written.
+        self.is_implicit = is_special or name == "forward"
+        # `anything.name(...)` can only mean this function.
+        self.is_unique = not is_special and len(resolver.package.with_word("defined", name)) == 1
+
+    def is_held_by(self, value: Value) -> bool:
+        """Whether the value is a class that has the method, or an instance of one."""
+        return isinstance(value, Class | Instance) and value.definition in self.family
+
+    def is_run_by(self, values: list[Value], name: str, self_of: Definition | None) -> bool:
+        """`values` are what a dotted name ending in `name` may be; `self_of` is set for `self.name`."""
+        function = self.function
+        for value in values:
+            if isinstance(value, Function) and value.definition is function:
+                return True
+            if isinstance(value, Instance) and self.runs_with_instance and self.is_held_by(value):
+                return True
+            if isinstance(value, Class) and function.name == "__init__" and self.is_held_by(value):
+                return True
+        if name != function.name:
+            return False
+        if self_of and self_of.owner and function.owner:  # a base class calls its override
+            return self_of.owner in self._ancestors
+        return self.is_unique and all(isinstance(v, Outside) and v.name[0] == "?" for v in values)

@@ -1,0 +1,79 @@
+"""The questions that the analysis answers. Importing this loads libcst, so a warm run does not."""
+
+from devguard.analysis.analysis import Analysis
+from devguard.analysis.carriers import spread
+from devguard.analysis.devices import Place
+from devguard.analysis.launches import Launch
+from devguard.analysis.package import Package
+from devguard.analysis.parsing import scopes_of
+from devguard.analysis.syntax.seeds import SUPPRESSION, Seeds
+from devguard.analysis.tracking import touch
+from devguard.analysis.values import Definition
+from devguard.checks import CHECKS
+from devguard.findings import FunctionId
+from devguard.fix.tensors import plan_guard
+from devguard.summary import Carriers, Effect, FileSummary, Kind, LaunchSummary, Node
+
+
+class Summariser:
+    def __init__(self, package: Package, fix_guard: str) -> None:
+        self._package = package
+        self._analysis = Analysis(package, fix_guard)
+
+    def carriers(self) -> Carriers:
+        return spread(self._analysis.finder)
+
+    def file(self, path: str, carriers: Carriers) -> FileSummary:
+        analysis, module = self._analysis, self._package.modules[path]
+        analysis.finder.carriers, seeds = carriers, module.record.seeds or Seeds()
+        touch(module.bit)
+        comments = module.source.comments() if seeds.has_suppressions else []
+        units = [
+            u for u in (*seeds.units, *carriers.units.get(path, ())) if not module.is_kernel(u)
+        ]
+        return FileSummary(
+            [self._launch(launch) for launch in analysis.launches(module)],
+            [finding for check in CHECKS for finding in check(analysis, module)],
+            [
+                (module.source.span(at, at + len(text)), text)
+                for at, text in comments
+                if SUPPRESSION in text
+            ],
+            next(filter(None, (scopes_of(module, unit)[0].error for unit in units)), None),
+        )
+
+    def _launch(self, launch: Launch) -> LaunchSummary:
+        analysis, function = self._analysis, launch.function
+        effect = _lean(analysis.effect_at(launch.call, function))
+        span = function.span(launch.call)
+        if effect.kind is Kind.GUARD:
+            return LaunchSummary(
+                function.id, span, launch.kernel, effect, "", None, "", frozenset()
+            )
+        fix, obstacle = plan_guard(analysis, launch)
+        helpers = analysis.guards.helpers.files(function)
+        own = self._own_tensors(launch)
+        return LaunchSummary(function.id, span, launch.kernel, effect, own, fix, obstacle, helpers)
+
+    def _own_tensors(self, launch: Launch) -> str:
+        devices, frame = self._analysis.devices, launch.function.frame
+        if not devices.makes_its_own(frame):
+            return ""
+        places = {origin.place for origin in devices.launched(launch.call, frame)} - {Place.HOST}
+        if not places or Place.GIVEN in places:
+            return ""
+        return "fixed" if Place.FIXED in places else "current"
+
+    def node(self, function: FunctionId, exact: bool) -> Node:
+        analysis, module = self._analysis, self._package.modules[function.path]
+        definition = Definition.of(module, function.unit, function.scope)
+        decorators = _lean(analysis.guards.of_decorators(definition))
+        if decorators.kind is Kind.GUARD:
+            return Node(decorators, (), frozenset())
+        edges = analysis.callers.of(definition, exact)
+        lean = dict.fromkeys(edge._replace(effect=_lean(edge.effect)) for edge in edges)
+        return Node(decorators, tuple(lean), analysis.guards.helpers.files(definition))
+
+
+def _lean(effect: Effect) -> Effect:
+    return effect._replace(subjects=frozenset()) if effect.subjects else effect
