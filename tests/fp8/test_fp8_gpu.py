@@ -57,6 +57,14 @@ def test_cublas_at_the_edges_of_what_it_takes(device, dtype, shape):
 
 
 @needs_gpu
+def test_a_large_matmul_with_leading_axes_and_trainable_scales(device):
+    A, B, As, Bs = operands(2048, 1024, 4096, device)
+    C = fp8.fp8_block_matmul(A.view(2, 1024, -1), B, As.view(2, 1024, -1), Bs.requires_grad_())
+    assert C.shape == (2, 1024, 1024) and not C.requires_grad
+    assert_product(C.flatten(end_dim=1), A, B, As, Bs)
+
+
+@needs_gpu
 @pytest.mark.parametrize("M", [8, 64, 1024])
 def test_a_matmul_waits_for_the_one_that_feeds_it(device, M):
     A, B, As, Bs = operands(M, 2048, 8192, device)
