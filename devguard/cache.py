@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from devguard import findings, summary
-from devguard.analysis.syntax.seeds import Seeds, Words
+from devguard.analysis.syntax.seeds import Hits, Words
 from devguard.analysis.syntax.source import Span
 from devguard.packs import RULES_FOLDER
 
@@ -32,7 +32,7 @@ class Record(NamedTuple):
     digest: bytes = b""
     size: int = 0
     words: Words = Words()
-    seeds: Seeds | None = None
+    hits: Hits | None = None
     error: tuple[str, int] | None = None
 
 
@@ -45,7 +45,7 @@ class Knowledge(NamedTuple):
 _PLAIN_CLASSES = {
     (each.__module__, each.__name__): each
     for each in (
-        *(Knowledge, Record, Seeds, Span, Words, findings.Finding, findings.Fix),
+        *(Knowledge, Record, Hits, Span, Words, findings.Finding, findings.Fix),
         *(findings.FunctionId, summary.Carriers, summary.Edge, summary.Effect, summary.FileSummary),
         *(summary.Helper, summary.Kind, summary.LaunchSummary, summary.Node),
     )

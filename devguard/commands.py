@@ -35,7 +35,12 @@ def _job(args: Namespace) -> Job:
         )
     cache = None if args.no_cache else Path(args.cache_dir or default_folder())
     bar = terminal.ProgressBar(sys.stderr.isatty() and not getattr(args, "quiet", False))
-    workspace = Workspace(Configs(flags, args.config, args.isolated), cache, bar.update)
+    workspace = Workspace(
+        Configs(flags, args.config, args.isolated),
+        cache,
+        bar.update,
+        getattr(args, "statistics", False),
+    )
     if "-" in args.paths or args.stdin_filename:
         if set(args.paths) - {"-"}:
             raise DevguardError("give either paths or stdin, not both")

@@ -1,21 +1,24 @@
 """Spreads work over the cores by forking.
 
 A pool from `multiprocessing` takes as long to start as a small package takes to check, and would
-leave this process idle. Here it does other work first, and then joins in.
+leave this process idle. Here each process, this one too, starts on its own stretch of the items,
+since neighbours share much of their work, and then helps with what is left.
 """
 
+import mmap
 import os
 import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import BinaryIO, TypeVar
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
-_MAX_WORKERS = 7
-_MAX_BATCHES = 256  # a batch's ticket is one byte
-_ITEMS_PER_WORKER = 12
+_MAX_PROCESSES = 8
+_ITEMS_PER_PROCESS = 8
+_killed: list[int] = []  # reaped once they are gone, since waiting for that would take a while
 
 
 def cores() -> int:
@@ -28,59 +31,52 @@ def share(
     first: Callable[[], object] = lambda: None,
 ) -> Iterator[tuple[Item, Made]]:
     """Each item with its result, in any order. This process runs `first` before it joins in."""
-    wanted = min(cores() - 1, len(items) // _ITEMS_PER_WORKER, _MAX_WORKERS)
-    count = min(len(items), _MAX_BATCHES)
-    left = {
-        ticket: items[len(items) * ticket // count : len(items) * (ticket + 1) // count]
-        for ticket in range(count)
-    }
-    tickets, writer = os.pipe()
-    os.write(writer, bytes(left))
-    os.close(writer)
-    workers: dict[int, BinaryIO] = {}
-    try:
-        for _ in range(wanted if hasattr(os, "fork") else 0):
-            workers.update([_fork(tickets, left, task)])
+    count = min(cores(), len(items) // _ITEMS_PER_PROCESS, _MAX_PROCESSES)
+    if count < 2 or not hasattr(os, "fork"):
         first()
-        while ticket := os.read(tickets, 1):
-            yield from ((item, task(item)) for item in left.pop(ticket[0]))
-        for results in workers.values():
-            for number, made in _received(results):
-                yield from zip(left.pop(number), made, strict=True)
-        for batch in left.values():  # a worker died
-            yield from ((item, task(item)) for item in batch)
+        yield from ((item, task(item)) for item in items)
+        return
+    taken = mmap.mmap(-1, len(items))  # shared; at worst two processes do the same item
+
+    def work(process: int) -> Iterator[tuple[int, Made]]:
+        start = len(items) * process // count
+        for number in (*range(start, len(items)), *reversed(range(start))):
+            if not taken[number]:
+                taken[number] = 1
+                yield number, task(items[number])
+
+    left, workers = set(range(len(items))), dict[int, BinaryIO]()
+    try:
+        with suppress(OSError):  # out of processes: go on with fewer
+            workers.update(_fork(work(process)) for process in range(1, count))
+        first()
+        for results in (work(0), *map(_received, workers.values())):
+            for number, made in results:
+                if number in left:
+                    left.remove(number)
+                    yield items[number], made
+        for number in sorted(left):  # a worker died
+            yield items[number], task(items[number])
     finally:
-        os.close(tickets)
-        for pid, results in workers.items():
-            results.close()
+        for pid, pipe in workers.items():
+            pipe.close()
             os.kill(pid, signal.SIGKILL)
-            _finished.append(pid)
-        _finished[:] = [pid for pid in _finished if not os.waitpid(pid, os.WNOHANG)[0]]
+        _killed[:] = [pid for pid in (*_killed, *workers) if not os.waitpid(pid, os.WNOHANG)[0]]
 
 
-_finished: list[int] = []  # reaped when they are gone: waiting for that would take a while
-
-
-def _fork(
-    tickets: int, batches: dict[int, Sequence[Item]], task: Callable[[Item], Made]
-) -> tuple[int, BinaryIO]:
+def _fork(work: Iterator[object]) -> tuple[int, BinaryIO]:
     reader, writer = os.pipe()
     if pid := os.fork():
         os.close(writer)
         return pid, open(reader, "rb")
     try:
         os.close(reader)
-        done = []
-        while ticket := os.read(tickets, 1):
-            done.append((ticket[0], [task(item) for item in batches[ticket[0]]]))
-        with open(writer, "wb") as results:
-            pickle.dump(done, results)
+        with open(writer, "wb") as pipe:
+            pipe.write(pickle.dumps(list(work)))
     finally:
         os._exit(0)  # on any error, the parent does the work again and reports it
 
 
-def _received(results: BinaryIO) -> list[tuple[int, list[Made]]]:
-    try:
-        return list(pickle.load(results))
-    except (EOFError, pickle.UnpicklingError):
-        return []
+def _received(pipe: BinaryIO) -> Iterator[tuple[int, Made]]:
+    with suppress(EOFError, pickle.UnpicklingError):
+        yield from pickle.loads(pipe.read())

@@ -1,8 +1,9 @@
 """The summaries of one package: from the last run where their inputs are unchanged, else afresh."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from devguard.analysis.package import Package
 from devguard.analysis.tracking import with_inputs
@@ -15,6 +16,8 @@ from devguard.ways import Ways
 if TYPE_CHECKING:
     from devguard.summarise import Summariser
 
+_SMALL_PACKAGE = 100  # files
+Item = TypeVar("Item")
 Question = tuple[Any, ...]
 Answers = dict[Question, tuple[Any, int]]
 
@@ -26,7 +29,9 @@ class Project:
         fix_guard: str,
         old: Knowledge | None,
         progress: Callable[[int, int], None],
+        thorough: bool,
     ) -> None:
+        self._thorough = thorough or len(package.modules) <= _SMALL_PACKAGE
         self.package = package
         self.fix_guard = fix_guard
         changed = package.changes_since(old) if old else -1
@@ -34,18 +39,16 @@ class Project:
             {q: a for q, a in old.answers.items() if not a[1] & changed} if old else {}
         )
         self._fresh: Answers = {}  # worked out since the last batch was handed in
-        self._used: Answers = {}
         self._exact: set[FunctionId] = set()
-        self._carriers: Carriers = (
-            self._ask(("carriers",), lambda: self._summariser.carriers())
-            if package.has_carriers
-            else Carriers({}, frozenset(), frozenset())
-        )
-        seeded = [path for path, module in package.modules.items() if module.record.seeds]
-        paths = sorted({*seeded, *self._carriers.units})
-        self._work_ahead(
-            [path for path in paths if self._about_file(path) not in self._known], progress
-        )
+        self._progress = progress
+        self._carriers = Carriers({}, frozenset(), frozenset())
+        hits = {path: m.record.hits for path, m in package.modules.items() if m.record.hits}
+        if any(each.may_carry for each in hits.values()):
+            # Workers start on the other files meanwhile, on a cold run.
+            others = [path for path, each in hits.items() if not each.may_carry]
+            self._summarise(others * (not old), self._find_carriers)
+        paths = sorted({*hits, *self._carriers.units})
+        self._summarise(paths)
         self.files = {path: self._file(path) for path in paths}
         self.ways = self._find_ways()
 
@@ -58,8 +61,7 @@ class Project:
     def _ask(self, question: Question, work: Callable[[], Any]) -> Any:
         if question not in self._known:
             self._known[question] = self._fresh[question] = with_inputs(work)
-        self._used[question] = answer = self._known[question]
-        return answer[0]
+        return self._known[question][0]
 
     def _about_file(self, path: str) -> Question:
         units, words, decorators = self._carriers
@@ -72,56 +74,84 @@ class Project:
         )
         return summary
 
+    def _about_function(self, function: FunctionId) -> Question:
+        return "node", function, function in self._exact, self._thorough
+
     def _node(self, function: FunctionId) -> Node:
-        exact = function in self._exact
-        node: Node = self._ask(
-            ("node", function, exact), lambda: self._summariser.node(function, exact)
-        )
+        question = self._about_function(function)
+        node: Node = self._ask(question, lambda: self._summariser.node(*question[1:]))
         return node
 
-    def _above(
-        self, functions: Iterable[FunctionId], found: dict[FunctionId, Node]
+    def _explore(
+        self, function: FunctionId, found: dict[FunctionId, Node], exposed: set[FunctionId]
+    ) -> None:
+        """Adds the function and its callers, up to the first guard on each way.
+
+        Unless `thorough`, one unguarded way settles the matter, and the search ends there.
+        """
+        trail: list[tuple[FunctionId | None, Iterator[FunctionId]]] = [(None, iter([function]))]
+        while trail:
+            caller = next(trail[-1][1], None)
+            if caller is None:
+                trail.pop()
+                continue
+            if caller not in found:
+                node = found[caller] = self._node(caller)
+                trail.append((caller, iter(node.unguarded_callers)))
+                exposed.update([caller] * node.is_entry)
+            if caller in exposed and not self._thorough:
+                exposed.update(each for each, _ in trail if each)
+                return
+
+    def _graph(
+        self, functions: list[FunctionId], found: dict[FunctionId, Node], exposed: set[FunctionId]
     ) -> dict[FunctionId, Node]:
-        """Adds these functions and their callers, as far up as the first guard on each way."""
-        stack = list(functions)
-        while stack:
-            function = stack.pop()
-            if function not in found:
-                node = found[function] = self._node(function)
-                stack += [
-                    edge.caller for edge in node.edges if edge.caller and not edge.effect.decides
-                ]
+        for function in functions:
+            self._explore(function, found, exposed)
+            # Where some callers are guarded, the report counts them all.
+            if any(edge.caller and edge.effect.decides for edge in found[function].edges):
+                for caller in found[function].unguarded_callers:
+                    self._explore(caller, found, exposed)
         return found
 
-    def _work_ahead(self, paths: list[str], progress: Callable[[int, int], None]) -> None:
-        """Answers the questions about these files on all cores."""
-        visited: dict[FunctionId, Node] = {}
+    def _find_carriers(self) -> None:
+        self._carriers = self._ask(("carriers",), lambda: self._summariser.carriers())
 
-        def work(path: str) -> tuple[Answers, dict[str, bytes]]:
+    def _summarise(self, paths: list[str], first: Callable[[], None] = lambda: None) -> None:
+        """Answers the open questions about these files, and about the ways into them."""
+        found, exposed = dict[FunctionId, Node](), set[FunctionId]()
+        paths = [path for path in paths if self._about_file(path) not in self._known]
+        self._on_all_cores(
+            paths, lambda path: self._graph(self._file(path).open_functions, found, exposed), first
+        )
+
+    def _on_all_cores(
+        self,
+        items: list[Item],
+        ask: Callable[[Item], object],
+        first: Callable[[], None] = lambda: None,
+    ) -> None:
+        def work(item: Item) -> tuple[Answers, dict[str, bytes]]:
             self._fresh = {}
-            self._above(self._file(path).open_functions, visited)
+            ask(item)
             return self._fresh, self.package.outside
 
-        if paths and self._summariser:  # loaded once, before forking
-            for done, (_, (answers, outside)) in enumerate(share(paths, work), 1):
-                self._known |= answers
-                self.package.outside |= outside
-                progress(done, len(paths))
+        if items:
+            import_module("devguard.summarise")  # once, before forking
+        for done, (_, (answers, outside)) in enumerate(share(items, work, first), 1):
+            self._known |= answers
+            self.package.outside |= outside
+            self._progress(done, len(items))
 
     def _find_ways(self) -> Ways:
         functions = [each for summary in self.files.values() for each in summary.open_functions]
-        while True:
-            ways = Ways(self._above(functions, {}))
-            # A rough edge from an unguarded caller is open whatever it really is. Others are not.
-            doubtful = {
-                function
-                for function, edges in ways.edges.items()
-                if any(edge.is_rough and not ways.is_open(edge) for edge in edges)
-            }
-            if not doubtful:
-                return ways
-            self._exact |= doubtful
+        while doubtful := (ways := Ways(self._graph(functions, {}, set()))).doubtful():
+            self._exact.update(doubtful)
+            self._on_all_cores(
+                [f for f in doubtful if self._about_function(f) not in self._known], self._node
+            )
+        return ways
 
     def knowledge(self) -> Knowledge:
         records = {path: module.record for path, module in self.package.modules.items()}
-        return Knowledge(records, self._used, self.package.outside)
+        return Knowledge(records, self._known, self.package.outside)

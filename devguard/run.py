@@ -115,7 +115,7 @@ class Run:
 
     def problems(self) -> Iterator[Problem]:
         modules, files = [self.project.package.modules[p] for p in self.named], self.project.files
-        launching = {m for m in modules if (s := m.record.seeds) and (s.launches or s.carriers)}
+        launching = {m for m in modules if m.record.hits and m.record.hits.may_launch}
         is_small = sum(module.record.size for module in launching) <= MAX_BYTES_PARSED_WHOLE
         for module in modules:
             path = module.path

@@ -6,13 +6,12 @@ from devguard.analysis.devices import Place
 from devguard.analysis.launches import Launch
 from devguard.analysis.package import Package
 from devguard.analysis.parsing import scopes_of
-from devguard.analysis.syntax.seeds import SUPPRESSION, Seeds
-from devguard.analysis.tracking import touch
+from devguard.analysis.syntax.seeds import SUPPRESSION
 from devguard.analysis.values import Definition
 from devguard.checks import CHECKS
 from devguard.findings import FunctionId
 from devguard.fix.tensors import plan_guard
-from devguard.summary import Carriers, Effect, FileSummary, Kind, LaunchSummary, Node
+from devguard.summary import Carriers, Edge, Effect, FileSummary, Kind, LaunchSummary, Node
 
 
 class Summariser:
@@ -25,9 +24,13 @@ class Summariser:
 
     def file(self, path: str, carriers: Carriers) -> FileSummary:
         analysis, module = self._analysis, self._package.modules[path]
-        analysis.finder.carriers, seeds = carriers, module.record.seeds or Seeds()
-        touch(module.bit)
-        comments = module.source.comments() if seeds.has_suppressions else []
+        analysis.finder.carriers, seeds = carriers, module.seeds
+        hits = module.record.hits
+        if module.outline.error:
+            return FileSummary(
+                [], [], [], module.outline.error if hits and hits.may_launch else None
+            )
+        comments = module.source.comments() if hits and hits.has_suppressions else []
         units = [
             u for u in (*seeds.units, *carriers.units.get(path, ())) if not module.is_kernel(u)
         ]
@@ -64,15 +67,23 @@ class Summariser:
             return ""
         return "fixed" if Place.FIXED in places else "current"
 
-    def node(self, function: FunctionId, exact: bool) -> Node:
+    def node(self, function: FunctionId, exact: bool, thorough: bool) -> Node:
+        """Above a launching function, the first unguarded edge will do unless more is asked for."""
         analysis, module = self._analysis, self._package.modules[function.path]
         definition = Definition.of(module, function.unit, function.scope)
         decorators = _lean(analysis.guards.of_decorators(definition))
         if decorators.kind is Kind.GUARD:
             return Node(decorators, (), frozenset())
-        edges = analysis.callers.of(definition, exact)
-        lean = dict.fromkeys(edge._replace(effect=_lean(edge.effect)) for edge in edges)
-        return Node(decorators, tuple(lean), analysis.guards.helpers.files(definition))
+        wants_all = exact or thorough or function.unit in module.seeds.launches
+        edges: dict[Edge, None] = {}
+        for edge in analysis.callers.of(definition, exact):
+            is_enough = not wants_all and not edge.effect.decides and edge.caller != function
+            edges[edge._replace(effect=_lean(edge.effect), is_rough=edge.is_rough or is_enough)] = (
+                None
+            )
+            if is_enough:
+                break
+        return Node(decorators, tuple(edges), analysis.guards.helpers.files(definition))
 
 
 def _lean(effect: Effect) -> Effect:

@@ -55,7 +55,8 @@ class Edge(NamedTuple):
     caller: FunctionId | None = None
     effect: Effect = NO_EFFECT
     entry: str = ""
-    is_rough: bool = False  # the caller was not parsed, and may do more with it than call it
+    # The caller was not parsed and may do more than call it, or later callers were not looked for.
+    is_rough: bool = False
 
 
 class Node(NamedTuple):
@@ -64,6 +65,16 @@ class Node(NamedTuple):
     decorators: Effect
     edges: tuple[Edge, ...]
     helper_files: frozenset[str]  # where its would-be guards are defined
+
+    @property
+    def unguarded_callers(self) -> list[FunctionId]:
+        return [edge.caller for edge in self.edges if edge.caller and not edge.effect.decides]
+
+    @property
+    def is_entry(self) -> bool:
+        if not self.edges:
+            return self.decorators.kind is not Kind.GUARD
+        return any(edge.entry and edge.effect.kind is not Kind.GUARD for edge in self.edges)
 
 
 class LaunchSummary(NamedTuple):

@@ -42,19 +42,28 @@ class Ways:
         """Whether this call can run with the wrong device current."""
         if edge.effect.decides:
             return edge.effect.kind is Kind.WRONG
-        return edge.caller is None or edge.caller in self._ways
+        # A caller is only left unexplored when its callee is known to be exposed.
+        return edge.caller not in self.nodes or edge.caller in self._ways
+
+    def doubtful(self) -> list[FunctionId]:
+        """Where a rough edge is not enough. From an unguarded caller, it is open whatever it is."""
+        return [
+            function
+            for function, edges in self.edges.items()
+            if any(
+                edge.is_rough and (not self.is_open(edge) or edges[-1] == _uncalled(function))
+                for edge in edges
+            )
+        ]
 
     def only_in_backward(self, function: FunctionId) -> bool:
-        above = _closure([function], self._unguarded_callers)
+        above = _closure([function], lambda each: self.nodes[each].unguarded_callers)
         ends = [e for each in above for e in self.edges[each] if e.effect.decides or not e.caller]
         decorated = any(self.nodes[each].decorators.decides for each in above)
         return not decorated and all(edge.effect == BY_ENGINE for edge in ends)
 
     def _callers(self, function: FunctionId) -> list[FunctionId]:
         return [edge.caller for edge in self.edges[function] if edge.caller]
-
-    def _unguarded_callers(self, function: FunctionId) -> list[FunctionId]:
-        return [e.caller for e in self.edges[function] if e.caller and not e.effect.decides]
 
     def _below(self, function: FunctionId) -> list[FunctionId]:
         return [callee for callee, _ in self._callees[function]]

@@ -35,6 +35,7 @@ class Workspace:
     configs: Configs
     cache_folder: Path | None
     progress: Callable[[int, int], None]
+    thorough: bool = False  # find every way to each launch, not just one
     unsaved: dict[str, bytes] = field(default_factory=dict)  # text from stdin, by path
 
     def __post_init__(self) -> None:
@@ -77,7 +78,7 @@ class Workspace:
         members = files.walk(group.top) if group.is_package else files.listing(group.top)[0]
         modules = self._load(sorted({*members, *group.named}), old.records if old else {}, seeder)
         package = Package(group.top, roots, modules, packs)
-        project = Project(package, config.fix_guard, old, self.progress)
+        project = Project(package, config.fix_guard, old, self.progress, self.thorough)
         if cache and not self.unsaved and (knowledge := project.knowledge()) != old:
             cache.save(knowledge)
         return project
@@ -92,15 +93,15 @@ class Workspace:
                 stale.append(path)
 
         def scan(path: str) -> Record:
-            # A worker's module stays behind; one made in this process keeps its outline.
-            found[path] = Module.scan(path, seeder, old.get(path), self.unsaved.get(path))
-            return found[path].record
+            return Module.scan(path, seeder, old.get(path), self.unsaved.get(path)).record
 
         def first() -> None:
-            if len(stale) > _MANY_FILES and not old:  # it will be needed, and workers are busy
+            if (
+                len(stale) > _MANY_FILES and not old
+            ):  # it is sure to be needed, and a worker is busy
                 import_module("devguard.summarise")
 
         for done, (path, record) in enumerate(share(stale, scan, first), 1):
-            found[path] = found.get(path) or Module(path, seeder, record, self.unsaved.get(path))
+            found[path] = Module(path, seeder, record, self.unsaved.get(path))
             self.progress(done, len(stale))
         return {path: found[path] for path in paths}

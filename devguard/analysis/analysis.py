@@ -32,7 +32,7 @@ class Analysis:
 
     def functions(self, module: Module, seed: str) -> list[Definition]:
         """Every scope in the units that one kind of seed points at."""
-        units = getattr(module.record.seeds, seed, ())
+        units = getattr(module.seeds, seed)
         return [function for unit in units for function in Definition.all_in(module, unit)]
 
     @tracked([])

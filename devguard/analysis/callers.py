@@ -1,5 +1,6 @@
 """Finds every way into one function: its calls, and the reasons that make it an entry point."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -41,7 +42,7 @@ class _Search:
         self.tools, self.function, self.exact = tools, function, exact
         self.resolver, self.package = tools.resolver, tools.resolver.package
         self.target = Target(function, tools.resolver, tools.classes)
-        self.pending: list[tuple[Module, str]] = []  # each file to search, and for what
+        self.pending: deque[tuple[Module, str]] = deque()  # each file to search, and for what
         self.followed: set[tuple[Module, str]] = set()
         self.parsed: set[tuple[Module, int, str]] = set()
         self.selves: set[Definition] = set()  # the classes in which `self.word` may be it
@@ -60,7 +61,11 @@ class _Search:
             yield from self._follow_method(function.owner)
         elif function.parent is None and function.kind == "def":
             yield from self._follow(module, function.name)
-        for user, word in self.pending:
+        yield from self._search_pending()
+
+    def _search_pending(self) -> Iterator[Edge]:
+        while self.pending:
+            user, word = self.pending.popleft()
             for mention in user.mentions(word):
                 yield from self._from_mention(user, word, mention)
 
@@ -82,20 +87,31 @@ class _Search:
         self._search([(each.module, name) for each in relatives])
 
     def _follow_method(self, owner: Definition) -> Iterator[Edge]:
+        """The cheapest evidence comes first, since one unguarded way may be all that is wanted."""
         target, name, path = self.target, self.function.name, owner.module.path
+        classes, spellers = self.tools.classes, self.package.with_word("attributes", name)
         if target.is_backward:
             yield Edge(path, effect=BY_ENGINE)
-        self._follow_attribute(owner, name)
-        spellers = self.package.with_word("attributes", name)
-        self._search([(each, name) for each in spellers if target.is_unique])
-        if target.runs_with_instance and self.tools.classes.is_everywhere(owner):
+        self.selves.update(classes.ancestors(owner))
+        self._search(
+            [(owner.module, name), *((each, name) for each in spellers if target.is_unique)]
+        )
+        yield from self._search_pending()
+        if target.is_unique and not target.is_public:
+            return
+        is_traceable = target.is_autograd or target.is_unique or not target.is_public
+        if not is_traceable and classes.is_everywhere(owner):
             yield Edge(path, entry="is called on instances in many files")
             return
-        for each in target.family:
+        if not target.is_unique:
+            self.followed.clear()  # its subclasses are known now
+            self._follow_attribute(owner, name)
+        # Only a file that writes `.name` can call it through the class or an instance.
+        among = None if target.is_implicit else set() if target.is_unique else set(spellers)
+        for each in classes.family(owner):
             if not each.is_outlined:
                 yield from self._from_parse(each.module, each.unit, inner_word(each.index))
             if each.parent is None:
-                among = None if target.is_implicit else set(spellers)
                 yield from self._follow(each.module, each.name, among)
 
     def _from_mention(self, module: Module, word: str, mention: Mention) -> Iterator[Edge]:

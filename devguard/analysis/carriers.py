@@ -18,8 +18,8 @@ from devguard.summary import Carriers
 def spread(finder: Launches) -> Carriers:
     package = finder.resolver.package
     touch(bit("carriers"))
-    seeded = [(m, m.record.seeds.carriers) for m in package.modules.values() if m.record.seeds]
-    queue = [(module, unit) for module, units in seeded for unit in units]
+    seeded = [m for m in package.modules.values() if m.record.hits and m.record.hits.may_carry]
+    queue = [(module, unit) for module in seeded for unit in module.seeds.carriers]
     followed: set[tuple[Module, str]] = set()
     for module, unit in queue:
         for name, is_global in _handed_on(finder, module, unit):

@@ -10,7 +10,7 @@ from devguard.analysis.tracking import tracked
 from devguard.analysis.values import Class, Definition
 from devguard.summary import Kind
 
-_NEAR = 4  # how many definitions away a guard may be
+_NEAR = 3  # how many definitions away a guard may be
 _MANY_FILES = 8
 
 
@@ -47,11 +47,7 @@ class Classes:
 
     def is_everywhere(self, definition: Definition) -> bool:
         """Then some use of it is as good as certain to be unguarded, and they are not looked into."""
-        family, package = self.family(definition), self._resolver.package
-        return (
-            len({m for each in family for m in package.with_word("imported", each.name)})
-            > _MANY_FILES
-        )
+        return len(self._resolver.package.with_word("imported", definition.name)) > _MANY_FILES
 
     def relatives(self, definition: Definition) -> list[Definition]:
         """The classes whose `self` may be an instance of this one."""
@@ -72,11 +68,7 @@ class Classes:
         package = self._resolver.package
         if self._may_hold_guard(top):
             return True
-        if (
-            not steps
-            or top.kind == "top"
-            or len(package.with_word("imported", top.name)) > _MANY_FILES
-        ):
+        if not steps or top.kind == "top" or self.is_everywhere(top):
             return False
         return any(
             self.guard_is_near(user, steps - 1) for user in users(package, top.module, top.name)

@@ -41,7 +41,7 @@ class Helpers:
         """The files that define what the unit enters or is decorated with: its would-be guards."""
         module = definition.module
         sketch = module.sketch(definition.unit)
-        chains = [*sketch.contexts, *sketch.decorators]
+        chains = [*sketch.contexts, *module.decorators(definition.unit)]
         if any(len(each.parts) == 1 and not each.called for each in sketch.contexts) or (
             sketch.may_guard_unseen and module.contains(definition.unit, "enter_context")
         ):

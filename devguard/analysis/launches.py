@@ -25,7 +25,6 @@ from devguard.analysis.syntax.facts import (
     spelling,
     walk,
 )
-from devguard.analysis.syntax.seeds import Seeds
 from devguard.analysis.values import (
     Class,
     Definition,
@@ -63,7 +62,7 @@ class Launches:
     def find(self, module: Module) -> list[Launch]:
         found: dict[Call, Launch] = {}
         carrying = self.carriers.units.get(module.path, [])
-        for unit in sorted({*(module.record.seeds or Seeds()).launches, *carrying}):
+        for unit in sorted({*module.seeds.launches, *carrying}):
             for function in self._host_code(module, unit):
                 found |= (
                     {each.call: each for each in self._by_value(function)}

@@ -9,8 +9,16 @@ from typing import Any, TypeVar, cast
 
 from devguard.analysis.syntax import limits
 from devguard.analysis.syntax.outline import Import, Outline, outline
-from devguard.analysis.syntax.seeds import Seeder, Seeds
-from devguard.analysis.syntax.sketch import Chain, Mention, Sketch, handed_on, mentions, sketch
+from devguard.analysis.syntax.seeds import Seeder, Seeds, seeds
+from devguard.analysis.syntax.sketch import (
+    Chain,
+    Mention,
+    Sketch,
+    decorators,
+    handed_on,
+    mentions,
+    sketch,
+)
 from devguard.analysis.syntax.source import Source
 from devguard.analysis.tracking import bit, touch
 from devguard.cache import Record, stamp
@@ -63,7 +71,7 @@ class Module:
 
     @classmethod
     def scan(cls, path: str, seeder: Seeder, old: Record | None, unsaved: bytes | None) -> "Module":
-        """Reads the file, and finds the units of it that could hold a finding."""
+        """Reads the file, and searches its text."""
         module = cls(path, seeder, Record(stamp(path) if unsaved is None else None), unsaved)
         try:
             data = read_bytes(path) if unsaved is None else unsaved
@@ -71,27 +79,28 @@ class Module:
             if old and old.digest == module.record.digest:
                 module.record = old._replace(stamp=module.record.stamp)
             else:
-                module._find_seeds(data)
+                module._search(data)
         except SourceError as error:
             module.record = module.record._replace(error=(error.cause, error.row))
         return module
 
-    def _find_seeds(self, data: bytes) -> None:
+    def _search(self, data: bytes) -> None:
         try:
-            text = decode(data)
-            words, hits = self.seeder.search(text)
-            self.record = self.record._replace(words=words)
-            if not any(hits):
-                return
-            self.source = Source(text)
-            self._outline = outline(self.source)
+            words, hits = self.seeder.search(decode(data))
         except SourceError:
-            _, hits = self.seeder.search(data.replace(b"\0", b"").decode("latin-1"))
-            if hits.launches or hits.bound or hits.carrier_words:
+            if self.seeder.search(data.replace(b"\0", b"").decode("latin-1"))[1].may_launch:
                 raise
             return
-        seeds = self.seeder.seeds(hits, self.source, self._outline, self.is_kernel)
-        self.record = self.record._replace(seeds=seeds if seeds != Seeds() else None)
+        self.record = self.record._replace(words=words, hits=hits if any(hits) else None)
+
+    @property
+    def seeds(self) -> Seeds:
+        return self._seeds() if self.record.hits and self.outline.units else Seeds()
+
+    @remembered
+    def _seeds(self) -> Seeds:
+        assert self.record.hits is not None
+        return seeds(self.record.hits, self.source, self.outline, self.is_kernel)
 
     @cached_property
     def bit(self) -> int:
@@ -121,8 +130,8 @@ class Module:
     def _outline(self) -> Outline:
         try:
             return outline(self.source)
-        except SourceError:
-            return Outline()  # `scan` has reported it, if it may hold a launch
+        except SourceError as error:
+            return Outline(error=(error.cause, error.row))
 
     @remembered
     def imports_named(self, name: str) -> list[Import]:
@@ -135,6 +144,10 @@ class Module:
         return sketch(self.source, self.outline.units[index], self.seeder.state_words)
 
     @remembered
+    def decorators(self, index: int) -> tuple[Chain, ...]:
+        return decorators(self.source, self.outline.units[index])
+
+    @remembered
     def handed_on(self, index: int) -> tuple[Chain, ...]:
         return handed_on(self.source, self.outline.units[index])
 
@@ -142,6 +155,7 @@ class Module:
     def mentions(self, name: str) -> list[Mention]:
         return mentions(self.source, self.outline, name) if self.outline.units else []
 
+    @remembered
     def contains(self, index: int, *words: str) -> bool:
         """Whether the unit, or with -1 the file, holds any of these pieces of text."""
         unit = self.outline.units[index]
@@ -153,7 +167,7 @@ class Module:
         unit = self.outline.units[index]
         if unit.start == unit.header:
             return False
-        if any(d.parts[-1] in self.seeder.device_code for d in self.sketch(index).decorators):
+        if any(d.parts[-1] in self.seeder.device_code for d in self.decorators(index)):
             return True
         return "jit" in self.source.masked[unit.start : unit.header] and self.contains(
             index, "T.Kernel("

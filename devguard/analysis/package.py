@@ -49,7 +49,7 @@ class Package:
                 return _EVERYTHING  # a package came or went
             if _setters(before) != _setters(now):
                 return _EVERYTHING
-            mask |= bit(path) | (bit("carriers") if now.seeds and now.seeds.carriers else 0)
+            mask |= bit(path) | (bit("carriers") if now.hits and now.hits.may_carry else 0)
             for kind, then, words in zip(Words._fields, before.words, now.words, strict=True):
                 for word in {*then.split()} ^ {*words.split()}:
                     mask |= bit(f"{kind} {word}")
@@ -58,10 +58,6 @@ class Package:
     def _has_company(self, path: str, old: Knowledge) -> bool:
         init = os.path.dirname(path) + _INIT
         return path != init and init in self.modules and init in old.records
-
-    @property
-    def has_carriers(self) -> bool:
-        return any(m.record.seeds and m.record.seeds.carriers for m in self.modules.values())
 
     @cached_property
     def setters(self) -> frozenset[str]:
@@ -195,8 +191,8 @@ def star_exports(module: Module, name: str) -> bool:
     return name in module.outline.exports or not name.startswith("_")
 
 
-def _setters(record: Record) -> tuple[str, ...]:
-    return record.seeds.setters if record.seeds else ()
+def _setters(record: Record) -> list[str]:
+    return record.hits.setters if record.hits else []
 
 
 def _fingerprint(path: str) -> bytes:

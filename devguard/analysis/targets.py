@@ -9,9 +9,9 @@ class Target:
     def __init__(self, function: Definition, resolver: Resolver, classes: Classes) -> None:
         name, owner = function.name, function.owner
         self.function = function
-        self.family = classes.family(owner) if owner else []
+        self._classes = classes
         self._ancestors = classes.ancestors(owner) if owner else []
-        self.is_autograd = any(resolver.inherits(c, "autograd-functions") for c in self.family)
+        self.is_autograd = owner is not None and resolver.inherits(owner, "autograd-functions")
         self.is_backward = self.is_autograd and name == "backward"
         self.runs_with_instance = (
             bool(owner) and name in ("__call__", "forward") and not self.is_autograd
@@ -21,11 +21,15 @@ class Target:
         # It is called without its name being written.
         self.is_implicit = is_special or name == "forward"
         # `anything.name(...)` can only mean this function.
-        self.is_unique = not is_special and len(resolver.package.with_word("defined", name)) == 1
+        self.is_unique = (
+            "_" in name.strip("_") and len(resolver.package.with_word("defined", name)) == 1
+        )
 
     def is_held_by(self, value: Value) -> bool:
         """Whether the value is a class that has the method, or an instance of one."""
-        return isinstance(value, Class | Instance) and value.definition in self.family
+        return isinstance(
+            value, Class | Instance
+        ) and self.function.owner in self._classes.ancestors(value.definition)
 
     def is_run_by(self, values: list[Value], name: str, self_of: Definition | None) -> bool:
         """`values` are what a dotted name ending in `name` may be; `self_of` is set for `self.name`."""
@@ -40,5 +44,5 @@ class Target:
         if name != function.name:
             return False
         if self_of and self_of.owner and function.owner:  # a base class calls its override
-            return self_of.owner in self._ancestors
+            return self_of.owner in self._ancestors or (self.is_unique and not values)
         return self.is_unique and all(isinstance(v, Outside) and v.name[0] == "?" for v in values)

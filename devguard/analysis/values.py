@@ -110,9 +110,9 @@ class Definition:
     def decorator_heads(self) -> list[tuple[Term, bool]]:
         """`a.b` for `@a.b` and `@a.b(...)`, and which of the two it is."""
         if self.is_outlined:
-            chains = self.module.sketch(self.unit).decorators
+            chains = self.module.decorators(self.unit)
             return [(self.term_for(chain), chain.called) for chain in chains]
-        found = self.scope.decorators
+        found = self.scope.decorators if self.index else []
         return [(d.func, True) if isinstance(d, Call) else (d, False) for d in found]
 
     @cached_property

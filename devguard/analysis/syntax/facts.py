@@ -170,6 +170,7 @@ class Scope:
 
 
 UNKNOWN = Term()
+NUMBER = Op("number")
 ARITHMETIC = frozenset(
     ("Add", "Subtract", "Multiply", "Divide", "Power", "Minus", "MatrixMultiply")
 )

@@ -1,31 +1,58 @@
-"""Prepares a unit's text for libcst, whose time goes into building a dozen nodes for each word.
+"""Prepares a unit's text for libcst, whose time goes into building several nodes for each word.
 
-Two rewrites, both undone by the visitor:
+Three rewrites, all understood by the visitor:
 
 - libcst's position metadata costs three times the parse. It keeps all whitespace, though, so each
   call's `(` and each `=` gets its number in front of it, in binary, as blanks and tabs.
 - Half of a launching function is lines of plain arguments or parameters, such as `x.stride(0),`
   and `n: int = 1,`. Each run of such lines is folded into one name.
+- Much of the rest asserts, or works out sizes. Each run of such statements is folded too, keeping
+  only the names that it binds and the attributes that it reads.
 """
 
 import re
+from collections.abc import Iterator
 from keyword import iskeyword
 
 from devguard.analysis.syntax.source import Source
 
-_MARKED = re.compile(r'[\w)\]"][ \t]*(?=\(|=(?!=))')
+Edit = tuple[int, int, str]
+_FOLDED = "_devguard_run_"
+
+_MARKED = re.compile(r"\((?:(?<=[\w)\]\"]\()|(?<=[\w)\]\"] \())|=(?<=[\w)\] \t]=)(?!=)")
 _TO_BLANKS = str.maketrans("01", " \t")
 _TO_DIGITS = str.maketrans(" \t", "01")
 
 _NAME = r"[A-Za-z_]\w*"
 _ANNOTATION = r"[\w.]+(?:\[[\w.]+\])?(?: \| [\w.]+)*"
-_VALUE = (
-    rf"\d+|{_NAME}(?:\.{_NAME})*(?:(?:(?<=\.stride)|(?<=\.size))\(-?\d\)|(?<=\.shape)\[-?\d\])?"
+_SIZE = r"(?:(?<=\.stride)|(?<=\.size))\(-?\d\)|(?<=\.shape)\[-?\d\]"
+_VALUE = rf"\d+|{_NAME}(?:\.{_NAME})*(?:{_SIZE})?"
+_ITEM = rf"(?:{_NAME}(?: ?= ?(?:{_VALUE})|: {_ANNOTATION}(?: = (?:{_VALUE}))?)|{_VALUE})"
+_ITEMS = re.compile(rf"\n(?<=[(,]\n)(?:[ \t]*{_ITEM},(?: {_ITEM},)* *\n){{2,}}", re.ASCII)
+_CALLEE = re.compile(r"[\w)\]]\($")
+
+_DULL = re.compile(
+    r"\n([ \t]+)(?=\w)(?:assert[ (]|(raise [\w.]+\()|(\w+(?:, \w+)*) = "
+    r"(?:(?:triton\.)?(?:cdiv|next_power_of_2)\(|(?:min|max|len)\(|\*?\w+\.(?:shape|stride\(|size\(|numel\()))"
 )
-_ITEM = rf"(?:{_NAME}(?:: {_ANNOTATION})? ?= ?(?:{_VALUE})|{_NAME}: {_ANNOTATION}|{_VALUE})"
-_RUN = re.compile(rf"(?<=[(,])(?: *\n[ \t]*{_ITEM},(?: {_ITEM},)*(?= *\n)){{2,}}", re.ASCII)
-_CALLEE = re.compile(r"(?:(class )?\b(\w+)|[)\]])$")
-_FOLDED = "_devguard_run_"
+_CALL_NAME = re.compile(r"(\w+|[)\]]) ?\(")
+_SIZE_CALLS = frozenset(
+    (
+        "assert",
+        "and",
+        "or",
+        "not",
+        "in",
+        "isinstance",
+        "min",
+        "max",
+        "len",
+        "cdiv",
+        "next_power_of_2",
+    )
+) | {"stride", "size", "numel", "dim", "is_contiguous", "element_size"}
+_NOT_DULL = re.compile(r"dev|cuda|index|rank|;|:=|\b(?:lambda|yield|await|for)\b")
+_READ = re.compile(r"(?<![\w.])[A-Za-z_]\w*\.\w+")
 
 
 class Marked:
@@ -34,33 +61,57 @@ class Marked:
     def __init__(self, source: Source, text: str, masked: str, start: int) -> None:
         self.original = text
         self._runs: list[list[str]] = []
-        edits = [
-            (found.start(), found.end(), self._fold(found[0]))
-            for found in _RUN.finditer(masked)
-            if _is_in_call(source, start + found.start())
-        ]
-        cuts = [
-            found.end()
-            for begin, end in zip(
-                [0, *(e[1] for e in edits)], [*(e[0] for e in edits), len(text)], strict=True
-            )
-            for found in _MARKED.finditer(masked, begin, end)
-        ]
+        folds = sorted(
+            [*self._items(source, masked, start), *self._statements(source, masked, start)]
+        )
+        cuts, edits, done = list[int](), list[Edit](), 0
+        for fold in (*folds, (len(text), len(text), "")):
+            if fold[0] >= done:
+                cuts += [found.start() for found in _MARKED.finditer(masked, done, fold[0])]
+                edits.append(fold)
+                done = fold[1]
         self._offsets = [start, *(start + cut for cut in cuts)]
-        self._width = len(cuts).bit_length()
-        for number, cut in enumerate(cuts, 1):
-            edits.append((cut, cut, f"{number:0{self._width}b}".translate(_TO_BLANKS)))
+        self._width = width = len(cuts).bit_length()
+        edits += [
+            (cut, cut, f"{n:0{width}b}".translate(_TO_BLANKS)) for n, cut in enumerate(cuts, 1)
+        ]
         pieces, done = [], 0
         for begin, end, new in sorted(edits):
             pieces += [text[done:begin], new]
             done = end
-        self.text = "".join(pieces) + text[done:]
+        self.text = "".join(pieces)
 
-    def _fold(self, run: str) -> str:
-        items = [item.strip() for item in run.split(",")[:-1]]
+    def _name(self, items: list[str]) -> str:
         self._runs.append(items)
-        # With a keyword or a default it must stay one, to be valid where it stands.
-        return f"{_FOLDED}{len(self._runs) - 1}{'=0' if '=' in items[0] else ''},"
+        return f"{_FOLDED}{len(self._runs) - 1}"
+
+    def _items(self, source: Source, masked: str, start: int) -> Iterator[Edit]:
+        for found in _ITEMS.finditer(masked):
+            if _is_in_call(source, start + found.start()):
+                items = found[0].split(",")[:-1]
+                # With a keyword or a default it must stay one, to be valid where it stands.
+                name = self._name([item.strip() for item in items]) + "=0" * ("=" in items[0])
+                yield found.start(), found.end(), name + ","
+
+    def _statements(self, source: Source, masked: str, start: int) -> Iterator[Edit]:
+        """`a=` stands for a name that is given a number, and `a.b` for an attribute that is read."""
+        runs: list[tuple[int, int, str, list[str]]] = []
+        for found in _DULL.finditer(masked):
+            begin, end = found.end(1), masked.find("\n", found.end()) % (len(masked) + 1)
+            while source.depth(start + begin, start + end) > 0 and end < len(masked):
+                end = masked.find("\n", end + 1) % (len(masked) + 1)
+            text = masked[begin:end]
+            checked = start + runs[-1][1] if runs else start
+            if found[2]:
+                yield begin, end, "raise"
+            elif _is_dull(text) and not (found[3] and source.depth(checked, start + begin)):
+                items = [] if " or " in text or " if " in text else _READ.findall(text)
+                items += [name + "=" for name in (found[3] or "").replace(",", " ").split()]
+                if runs and runs[-1][2] == found[1] and not masked[runs[-1][1] : begin].strip():
+                    begin, _, _, earlier = runs.pop()
+                    items = earlier + items
+                runs.append((begin, end, found[1], items))
+        yield from ((begin, end, self._name(items)) for begin, end, _, items in runs)
 
     def unfold(self, name: str) -> list[str]:
         """The items that this name stands for, if it is a folded run."""
@@ -74,15 +125,15 @@ class Marked:
         return self._offsets[number if number < len(self._offsets) else 0]
 
 
+def _is_dull(statement: str) -> bool:
+    """It calls nothing of the project's, and says nothing of devices."""
+    if _NOT_DULL.search(statement.replace(".is_cuda", "")):
+        return False
+    return _SIZE_CALLS.issuperset(_CALL_NAME.findall(statement))
+
+
 def _is_in_call(source: Source, offset: int) -> bool:
     """Whether the offset is directly between the parentheses of a call or a `def`."""
-    opener = source.enclosing(offset)
-    callee = _CALLEE.search(source.masked, max(opener - 100, 0), opener)
-    if (
-        source.masked[opener] != "("
-        or not callee
-        or source.masked.find("lambda", opener, offset) >= 0
-        and ":" not in source.masked[source.masked.rfind("lambda", opener, offset) : offset]
-    ):
-        return False
-    return not callee[1] and not iskeyword(callee[2] or "")
+    masked, opener = source.masked, source.enclosing(offset)
+    words = masked[max(opener - 200, 0) : opener + 1].split()[-2:]
+    return bool(_CALLEE.search(words[-1])) and words[0] != "class" and not iskeyword(words[-1][:-1])

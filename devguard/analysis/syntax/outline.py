@@ -21,7 +21,7 @@ _IMPORT = re.compile(r"import\b(?<!\wimport)[ \t]*(\([^)]*\)|[^\n;]*)")
 _FROM = re.compile(r"\bfrom\b([\w. \t]+)$")
 _BODY_INDENT = re.compile(r":[ \t]*\n(?:[ \t\f]*\n)*([ \t]+)")
 _TARGETS = re.compile(
-    r"(?:^|[\n;:])[ \t]*((?:[\w \t,()*]+=(?!=))+|\w+(?=[ \t]*:[^=\n]+=))"
+    r"(?:^|[\n;:])[ \t]*(?=[\w(*])((?:[\w \t,()*]+=(?!=))+|\w+(?=[ \t]*:[^=\n]+=))"
     r"|\b(?:def|class|as)[ \t]+(\w+)|\bfor[ \t]([\w \t,()]+?)\bin\b"
 )
 _ONE_TARGET = re.compile(r'\s*(?:"|(?!try\b)(\w+)(?::| = (?![\w ,]+=[^=])))')
@@ -56,6 +56,7 @@ class Outline:
     binders: dict[tuple[int, str], list[int]] = field(default_factory=dict)
     global_binders: dict[str, list[int]] = field(default_factory=dict)
     exports: set[str] = field(default_factory=set)
+    error: tuple[str, int] | None = None  # why there are no units, and the row
 
     def unit_at(self, offset: int) -> int:
         return bisect_right(self.units, offset, key=lambda unit: unit.start) - 1

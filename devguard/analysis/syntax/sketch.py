@@ -42,23 +42,18 @@ class Mention(NamedTuple):
 
 
 class Sketch(NamedTuple):
-    decorators: tuple[Chain, ...]
     bases: tuple[Chain, ...]
     contexts: tuple[Chain, ...]  # how each `with` item starts
     receiver: str  # the first parameter
     may_guard_unseen: bool  # by a switch, a test of the device, or a decorator inside it
 
 
-def sketch(source: Source, unit: Unit, switch_words: frozenset[str]) -> Sketch:
+def sketch(source: Source, unit: Unit, switch_words: list[str]) -> Sketch:
     masked = source.masked
-    above = masked[unit.start : unit.header]
-    decorators = [
-        _chain(found) for found in _DECORATOR.finditer(above) if not _depth(above, found.start())
-    ]
     opener = masked.find(unit.name, masked.find(" ", unit.header)) + len(unit.name)
     if unit.kind == "class":
         bases = _items(masked[opener : _header_end(source, opener, unit.end)])
-        return Sketch(tuple(decorators), bases, (), "", False)
+        return Sketch(bases, (), "", False)
     body = masked[opener if unit.kind == "def" else unit.start : unit.end]
     contexts = [
         chain
@@ -67,13 +62,17 @@ def sketch(source: Source, unit: Unit, switch_words: frozenset[str]) -> Sketch:
     ]
     receiver = _RECEIVER.match(body)
     return Sketch(
-        tuple(decorators),
         (),
         tuple(contexts),
         receiver[1] if receiver else "",
         any(word in body for word in switch_words)
         or ("@" in body and bool(_INNER_DECORATOR.search(body))),
     )
+
+
+def decorators(source: Source, unit: Unit) -> tuple[Chain, ...]:
+    found = _DECORATOR.finditer(source.masked, unit.start, unit.header)
+    return tuple(_chain(each) for each in found if not source.depth(unit.start, each.start()))
 
 
 def handed_on(source: Source, unit: Unit) -> tuple[Chain, ...]:
@@ -157,10 +156,6 @@ def _is_declared(source: Source, unit: Unit, at: int) -> bool:
 
 def _chain(found: re.Match[str]) -> Chain:
     return Chain(tuple(found[1].split(".")), bool(found[2]))
-
-
-def _depth(text: str, end: int) -> int:
-    return text.count("(", 0, end) - text.count(")", 0, end)
 
 
 def _header_end(source: Source, start: int, limit: int) -> int:

@@ -8,6 +8,7 @@ import libcst as cst
 
 from devguard.analysis.syntax.expressions import ExpressionVisitor
 from devguard.analysis.syntax.facts import (
+    NUMBER,
     UNKNOWN,
     Const,
     Def,
@@ -88,6 +89,13 @@ class UnitVisitor(ExpressionVisitor):
             self.run(suite.body)
 
     def visit_Expr(self, node: cst.Expr) -> None:
+        for item in (
+            self.marked.unfold(node.value.value) if isinstance(node.value, cst.Name) else ()
+        ):
+            if item.endswith("="):
+                self.flow.assign(item[:-1], NUMBER)
+            else:
+                self.read_folded(item)
         self.read(node.value)
 
     def visit_Assign(self, node: cst.Assign) -> None:
