@@ -1,4 +1,4 @@
-"""The findings that a project has accepted for now. Entries hold no line numbers, so edits keep them."""
+"""The findings that a project has accepted. Entries hold no line numbers, so edits keep them."""
 
 import json
 import os

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from devguard.baseline import DEFAULT_NAME, Baseline
 from devguard.cache import default_folder
@@ -24,23 +25,23 @@ _OVERRIDES = (
 _STALE_SHOWN = 20
 
 
-def _job(args: Namespace) -> Job:
-    flags = {name: getattr(args, name, None) for name in _OVERRIDES}
-    flags = {k: tuple(v) if isinstance(v, list) else v for k, v in flags.items() if v is not None}
+def _flags(args: Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name, None) for name in _OVERRIDES}
+    flags: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None
+    }
     for name in ("select", "extend_select", "ignore"):
         check_codes(flags.get(name, ()), "--" + name.replace("_", "-"))
-    if "exclude" in flags:  # as in ruff, patterns on the command line start from here
-        flags["exclude"] += tuple(
-            os.path.abspath(each) + end for each in flags["exclude"] for end in ("", "/*")
-        )
+    for name in flags.keys() & {"exclude", "extend_exclude"}:  # these start from here, as in ruff
+        flags[name] += tuple(os.path.abspath(p) + end for p in flags[name] for end in ("", "/*"))
+    return flags
+
+
+def _job(args: Namespace) -> Job:
     cache = None if args.no_cache else Path(args.cache_dir or default_folder())
     bar = terminal.ProgressBar(sys.stderr.isatty() and not getattr(args, "quiet", False))
-    workspace = Workspace(
-        Configs(flags, args.config, args.isolated),
-        cache,
-        bar.update,
-        getattr(args, "statistics", False),
-    )
+    configs = Configs(_flags(args), args.config, args.isolated)
+    workspace = Workspace(configs, cache, bar.update, getattr(args, "statistics", False))
     if "-" in args.paths or args.stdin_filename:
         if set(args.paths) - {"-"}:
             raise DevguardError("give either paths or stdin, not both")

@@ -9,7 +9,7 @@ from devguard.config import Configs
 from devguard.findings import Problem
 
 if TYPE_CHECKING:
-    from pathspec import PathSpec
+    from pathspec import GitIgnoreSpec
 
 _TOOL_FOLDERS = frozenset(
     ("__pycache__", "__pypackages__", "_build", "buck-out", "dist", "node_modules", "site-packages")
@@ -25,7 +25,9 @@ _TOOL_FOLDERS |= {
     "venv",
 }
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
-Ignores = tuple[tuple[str, "PathSpec"], ...]  # each .gitignore's folder and patterns, nearest first
+Ignores = tuple[
+    tuple[str, "GitIgnoreSpec"], ...
+]  # each .gitignore's folder and patterns, nearest first
 
 
 def ancestors(folder: str) -> list[str]:
@@ -176,7 +178,7 @@ def _holds(pattern: re.Pattern[bytes], path: str) -> bool:
     return False
 
 
-def _patterns(data: bytes) -> "PathSpec":
+def _patterns(data: bytes) -> "GitIgnoreSpec":
     from pathspec import GitIgnoreSpec
 
     return GitIgnoreSpec.from_lines(data.decode("utf-8-sig", "surrogateescape").splitlines())

@@ -109,8 +109,10 @@ class Project:
         for function in functions:
             self._explore(function, found, exposed)
             # Where some callers are guarded, the report counts them all.
-            if any(edge.caller and edge.effect.decides for edge in found[function].edges):
-                for caller in found[function].unguarded_callers:
+            node = found[function]
+            is_safe = [each in found and each not in exposed for each in node.unguarded_callers]
+            if any(is_safe[:1]) or any(edge.caller and edge.effect.decides for edge in node.edges):
+                for caller in node.unguarded_callers:
                     self._explore(caller, found, exposed)
         return found
 

@@ -84,7 +84,7 @@ def _explanation(verdict: Verdict, ways: Ways) -> list[str]:
     notes.append(f"way in: {_route(way)}")
     calls = [edge for edge in ways.edges[way.function] if edge.caller]
     bare = [edge for edge in calls if ways.is_open(edge)]
-    if 0 < len(bare) < len(calls):
+    if 0 < len(bare) < len(calls) and all(e.caller in ways.nodes or e.effect.decides for e in bare):
         which = "this one is" if len(bare) == 1 else f"these {len(bare)} are"
         guarded = len(calls) - len(bare)
         notes.append(f"{guarded} of {len(calls)} callers are guarded; {which} not: {_sites(bare)}")

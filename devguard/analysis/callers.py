@@ -15,7 +15,7 @@ from devguard.analysis.syntax.facts import Attr, Call, Free, Store, alternatives
 from devguard.analysis.syntax.references import Reference, inner_word
 from devguard.analysis.syntax.sketch import Mention
 from devguard.analysis.targets import Target
-from devguard.analysis.values import Class, Definition, Instance, Value
+from devguard.analysis.values import Class, Definition, Function, Instance, Value
 from devguard.summary import BY_ENGINE, NO_EFFECT, Edge, Effect, Kind
 
 _OWN_TENSORS = Effect(Kind.GUARD, written="tensors made on the current device")
@@ -49,11 +49,9 @@ class _Search:
 
     def edges(self) -> Iterator[Edge]:
         function, module = self.function, self.function.module
-        for head, _ in function.decorator_heads:
-            if "backward-hooks" in self.resolver.packs.roles(last_name(head)):
-                yield Edge(module.path, effect=BY_ENGINE)
-            elif self.tools.guards.is_registration(head, function):
-                yield Edge(module.path, entry=f"is registered by `@{last_name(head)}`")
+        for position, (head, _) in enumerate(function.decorator_heads):
+            if self.tools.guards.is_registration(head, function):
+                yield self._registration(position, last_name(head))
         if not function.is_outlined:
             for word in (inner_word(function.index), function.name):
                 yield from self._from_parse(module, function.unit, word)
@@ -62,6 +60,23 @@ class _Search:
         elif function.parent is None and function.kind == "def":
             yield from self._follow(module, function.name)
         yield from self._search_pending()
+
+    def _registration(self, position: int, registrar: str) -> Edge:
+        function, path = self.function, self.function.module.path
+        if "backward-hooks" in self.resolver.packs.roles(registrar):
+            return Edge(path, effect=BY_ENGINE)
+        # `@register(default)` makes it a stand-in that runs when the default is called.
+        call = function.scope.decorators[position] if registrar == "register" else None
+        if isinstance(call, Call) and call.args:
+            for value in self.resolver.values(call.args[0], function.outer_frame):
+                default = value.definition if isinstance(value, Function) else None
+                if (
+                    default
+                    and default.module.path in self.package.modules
+                    and not self.tools.guards.of_decorators(default).decides
+                ):
+                    return Edge(path, function.span(call).row, default.id)
+        return Edge(path, entry=f"is registered by `@{registrar}`")
 
     def _search_pending(self) -> Iterator[Edge]:
         while self.pending:
@@ -137,7 +152,9 @@ class _Search:
             ):
                 yield from self._from_parse(module, mention.unit, word)
             else:
-                yield Edge(module.path, mention.row, holder.id, is_rough=not is_plain)
+                effect = self.tools.guards.of_decorators(holder) if is_plain else NO_EFFECT
+                effect = effect if effect.decides and not runs_later(self.function) else NO_EFFECT
+                yield Edge(module.path, mention.row, holder.id, effect, is_rough=not is_plain)
         elif held := [value for value in values if self.target.is_held_by(value)]:
             yield from self._from_holder(holder, word, mention, isinstance(held[0], Class))
 
@@ -155,7 +172,8 @@ class _Search:
             return True
         if not self.target.is_public and module.contains(holder.unit, '"cuda"', "'cuda'", ".cuda("):
             return True
-        return mention.in_with and helpers.may_switch(holder)
+        is_elsewhere = mention.in_inner_scope or not mention.chain.called
+        return (mention.in_with or is_elsewhere) and helpers.may_switch(holder)
 
     def _from_holder(
         self, holder: Definition, word: str, mention: Mention, is_class: bool
@@ -180,6 +198,7 @@ class _Search:
             is_wanted = False
         if is_wanted:
             yield from self._from_parse(module, holder.unit, word)
+            yield from self._from_parse(module, holder.unit, self.function.name)
 
     def _from_parse(self, module: Module, unit: int, word: str) -> Iterator[Edge]:
         if (module, unit, word) in self.parsed:

@@ -46,7 +46,7 @@ class Classes:
                     )
 
     def is_everywhere(self, definition: Definition) -> bool:
-        """Then some use of it is as good as certain to be unguarded, and they are not looked into."""
+        """Then one of its uses is all but sure to be unguarded, and they are not looked into."""
         return len(self._resolver.package.with_word("imported", definition.name)) > _MANY_FILES
 
     def relatives(self, definition: Definition) -> list[Definition]:

@@ -158,7 +158,14 @@ class Contexts:
 
     def _enter_instance(self, instance: Instance) -> Effect:
         if instance.made and self._resolver.inherits(instance.definition, "guards"):
-            return self._enter_known(frozenset(["guards"]), *instance.made)
+            call, frame = instance.made
+            for method, _ in self._resolver.attribute(instance, "__init__"):
+                if isinstance(method, Function):
+                    frame = self._resolver.enter(method, call, frame)
+                    calls = method.definition.scope.calls
+                    call = next((each for each in calls if last_name(each) == "__init__"), call)
+                    break
+            return self._enter_known(frozenset(["guards"]), call, frame)
         for method, _ in self._resolver.attribute(instance, "__enter__"):
             if isinstance(method, Function) and (not instance.made or instance.made[1].depth < 6):
                 depth = instance.made[1].depth + 1 if instance.made else 1

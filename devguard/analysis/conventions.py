@@ -50,7 +50,7 @@ def _by_name(name: str) -> str | None:
 
 
 def expected_by(home: Module, name: str) -> str | None:
-    """What a function wants of a tensor, to judge by its first parameter: "" for the tensor itself."""
+    """What a function's first parameter wants of a tensor: "" for the tensor itself."""
     for binding in names.member(home, NO_CLASS, name):
         if isinstance(binding, Function) and binding.definition.scope.params:
             param = binding.definition.scope.params[0]

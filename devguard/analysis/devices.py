@@ -133,7 +133,7 @@ class Devices:
             return self._call(term, frame)
         if isinstance(term, Attr) and term.name in _SAME_TENSOR:
             return self.origins(term.base, frame)
-        if isinstance(term, Attr) and (term.name in _NOT_A_TENSOR or self._is_library(term, frame)):
+        if isinstance(term, Attr) and (term.name in _NOT_A_TENSOR or self.is_library(term, frame)):
             return []
         bindings: list[names.Binding] = []
         if isinstance(term, Param) and term.name in frame.arguments:
@@ -146,7 +146,7 @@ class Devices:
             return [o for each in bindings if isinstance(each, tuple) for o in self.origins(*each)]
         return [] if isinstance(term, Imported) else [Origin(Place.GIVEN, term, frame)]
 
-    def _is_library(self, term: Term, frame: Frame) -> bool:
+    def is_library(self, term: Term, frame: Frame) -> bool:
         """`torch.x` or `math.x`, as opposed to an attribute of some object."""
         while isinstance(term, Attr):
             term = bare(term.base)
@@ -159,7 +159,7 @@ class Devices:
             return []
         if places := self.allocated_on(call, frame):
             return [Origin(place, call, frame) for place in sorted(places, key=lambda p: p.name)]
-        if isinstance(func, Attr) and not self._is_library(func, frame):
+        if isinstance(func, Attr) and not self.is_library(func, frame):
             return self.origins(func.base, frame)
         if "like-allocators" in self._resolver.roles(func, frame):
             return self._all(call.args[:1], frame)
@@ -210,7 +210,7 @@ class Devices:
 
     @tracked(False)
     def makes_its_own(self, frame: Frame) -> bool:
-        """Whether the function, or one round it, puts any tensor on a fixed or the current device."""
+        """Whether the function, or one round it, puts a tensor on a fixed or current device."""
         return any(
             self.allocated_on(call, outer) & {Place.CURRENT, Place.FIXED}
             for outer in names.enclosing(frame)

@@ -30,7 +30,7 @@ _GPU_FACTS = frozenset(("is_cuda", "is_available", "is_tensor", "is_initialized"
 
 
 class Excuses:
-    """`subjects` are the names that the guard is built from: with one of them None, it cannot be."""
+    """`subjects` are the names that the guard is built from: if one is None, it cannot be."""
 
     def __init__(self, resolver: Resolver, subjects: frozenset[str] = frozenset()) -> None:
         self._resolver = resolver
@@ -79,7 +79,7 @@ class Excuses:
             is_current = name == "Equal" and truth and self._mentions(side, frame, "current-device")
             return Excuse.ALREADY_RIGHT if is_current else Excuse.NONE
         if constants == [None]:
-            return _if(truth and last_name(side) in self._subjects)
+            return _if(truth and last_name(side) in {*self._subjects, "index"})
         if all(isinstance(each, str) for each in constants):
             return _if(_OTHER_BACKENDS.issuperset(constants) if truth else "cuda" in constants)
         if name not in _COMPARE or not isinstance(limit := constants[0], int):

@@ -28,6 +28,7 @@ from devguard.analysis.values import (
     Function,
     Instance,
     Plain,
+    Result,
     Tests,
     Value,
 )
@@ -118,14 +119,18 @@ class Guards:
         for value, tests in self._resolver.options(call, frame):
             if _is_wrapped(value):
                 found.append((NO_EFFECT, tests))
-            elif wrapper := self._as_function(value):
+            for wrapper in self._as_functions(value):
                 inner = Frame(wrapper.definition, {}, wrapper.receiver, wrapper.closure, depth=1)
                 found += [(effect, tests + more) for effect, more in self._calls_in(inner)]
         return self._contexts.either(found)
 
-    def _as_function(self, value: Value) -> Function | None:
-        options = self._resolver.attribute(value, "__call__") if isinstance(value, Instance) else []
-        return next((v for v in (value, *(v for v, _ in options)) if isinstance(v, Function)), None)
+    def _as_functions(self, value: Value) -> list[Function]:
+        values = [value]
+        if isinstance(value, Instance):
+            values = [each for each, _ in self._resolver.attribute(value, "__call__")]
+        elif isinstance(value, Result) and value.call.args:  # under another library's decorator
+            values = self._resolver.values(value.call.args[0], value.frame)
+        return [each for each in values if isinstance(each, Function)]
 
     def _calls_in(self, frame: Frame) -> list[tuple[Effect, Tests]]:
         """The effect at each place where this function runs the wrapped one."""

@@ -104,8 +104,10 @@ class Launches:
         if "grid" in call.keywords and not (isinstance(warmup, Const) and warmup.value):
             if warmup or self.is_kernel(base, function.frame):
                 yield Launch(function, call, spelling(base))
-        elif any(last_name(argument) == "packed_metadata" for argument in call.args):
-            yield Launch(function, call, spelling(base), call.argument(_COMPILED_RUN_STREAM))
+        elif any(last_name(term) == "packed_metadata" for term in walk(call)):
+            spread = any(isinstance(arg, Op) and arg.name == "star" for arg in call.args[:4])
+            stream = None if spread else call.argument(_COMPILED_RUN_STREAM)
+            yield Launch(function, call, spelling(base), stream)
 
     def _is_grid_launch(self, index: Index, frame: Frame, call: Call | None = None) -> bool:
         shaped = _looks_like_grid(index.key)
@@ -212,7 +214,8 @@ class Launches:
 
 
 def _returns_program(definition: Definition) -> bool:
-    return definition.module.contains(definition.unit, "prim_func")
+    module, unit = definition.module, definition.unit
+    return module.contains(unit, "prim_func") or not module.contains(unit, ".Kernel(")
 
 
 def _looks_like_grid(key: Term) -> bool:
@@ -235,5 +238,9 @@ def _looks_like_grid(key: Term) -> bool:
 def _is_not_size(term: Term) -> bool:
     if isinstance(term, Const):
         return not isinstance(term.value, int)
-    kinds = ("dtype", "type", "device", "str", "int", "float", "bool", "Any")
-    return last_name(term) in kinds and not isinstance(term, Call) or last_name(term) == "type"
+    kinds = (
+        ("type",)
+        if isinstance(term, Call)
+        else ("dtype", "type", "device", "str", "int", "float", "bool", "Any")
+    )
+    return last_name(term) in kinds

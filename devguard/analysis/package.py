@@ -146,7 +146,7 @@ class Package:
     def imports_of(
         self, module: Module, name: str, among: Container[Module] | None = None
     ) -> Iterator[tuple[Module, Import]]:
-        """The imports that bind this module's `name`, in any file or just in these and exporters."""
+        """The imports that bind this module's `name`, in any file or in these and exporters."""
         if among is None:
             yield from self._imports_named(name).get(module.path, ())
         else:

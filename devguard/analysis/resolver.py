@@ -123,6 +123,12 @@ class Resolver:
 
     def _global(self, term: Free, frame: Frame) -> list[Option]:
         found = self.expand(names.free_name(self.package, term.name, frame))
+        if (
+            not found
+            and not frame.definition.index
+            and term.name in frame.definition.module.outline.imports
+        ):
+            return []  # the branch on which an import does not run
         return found or [(Outside(f"?.{term.name}", ANYTHING), ())]
 
     def _parameter(self, param: Param, frame: Frame) -> list[Option]:
@@ -173,7 +179,7 @@ class Resolver:
         return found or [(Outside(f"{base.name}.{name}", base), ())]
 
     def _annotated(self, annotation: Term, function: Definition) -> list[Class]:
-        parts = []
+        parts: list[Term] = []
         for term in walk(annotation, (Op,)):
             if isinstance(term, Const):  # quoted
                 chains = (
@@ -266,7 +272,8 @@ class Resolver:
         name, args = callee.name, call.args
         if name == "builtins.super":
             owners = (outer.definition.owner for outer in names.enclosing(frame))
-            return [(Instance(owner, skip_own=True), ()) for owner in owners if owner][:1]
+            owner = next(filter(None, owners), None)
+            return [(Instance(owner, skip_own=True), ())] if owner else []
         if not args:
             return []
         if name == "builtins.getattr" and len(args) > 1:

@@ -32,7 +32,7 @@ class Target:
         ) and self.function.owner in self._classes.ancestors(value.definition)
 
     def is_run_by(self, values: list[Value], name: str, self_of: Definition | None) -> bool:
-        """`values` are what a dotted name ending in `name` may be; `self_of` is set for `self.name`."""
+        """`values` are what `a.name` may be. For `self.name`, `self_of` is the method it is in."""
         function = self.function
         for value in values:
             if isinstance(value, Function) and value.definition is function:

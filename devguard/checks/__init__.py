@@ -8,7 +8,7 @@ from devguard.checks import (
     wrong_stream,
 )
 
-# DG001 and DG002 need the whole call graph, and are in `verdicts.py`. DG008 is in `suppressions.py`.
+# DG001 and DG002 need the call graph, and are in `verdicts.py`. DG008 is in `suppressions.py`.
 CHECKS = (
     device_not_restored.check,
     tensor_on_wrong_device.check,

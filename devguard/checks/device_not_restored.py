@@ -19,11 +19,13 @@ from devguard.analysis.syntax.facts import (
     spelling,
     walk,
 )
+from devguard.analysis.syntax.references import inner_word
 from devguard.analysis.values import Definition, Function, Instance, Plain, Result
 from devguard.findings import Finding
 from devguard.summary import Kind
 
 _READS = {"set-device": "current-device", "set-stream": "current-stream"}
+_STARTERS = ("target", "initializer", "init_fn", "spawn", "submit", "map", "Thread", "Process")
 
 
 def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
@@ -41,7 +43,7 @@ def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
                         function.id,
                         function.span(call),
                         f"`{spelling(call.func)}` changes the current {what}, {problem}",
-                        f"use `with torch.cuda.{context}:`, or restore the saved {what} in `finally`",
+                        f"use `with torch.cuda.{context}:`, or restore the {what} in `finally`",
                         spelling(call.func),
                         needs_two_gpus=what == "device",
                     )
@@ -66,7 +68,8 @@ def _problem(
     later = [each for each in calls if each.at > call.at]
     final = [each for each in later if each.where.finally_of]
     if any(_may_restore(analysis, function, role, each, after=call) for each in final):
-        return ""
+        is_skipped = not call.where.protected_by and _returns_between(function, call, final[0])
+        return "and an early return skips the restore" if is_skipped else ""
     if final:
         return "and `finally` does not put the earlier one back"
     if any(_reads(analysis, function, role, each.arguments[0]) for each in later):
@@ -83,8 +86,7 @@ def _reads(analysis: Analysis, function: Definition, role: str, term: Term) -> l
     if isinstance(bare(term), Attr) and function.owner:  # saved by another method
         values = analysis.resolver.values(term, function.frame)
         found += [v.call for v in values if isinstance(v, Result) and last_name(v.call) in words]
-    direct = [t for t in found if role == "set-device" or not _is_argument(t, term)]
-    return direct
+    return [read for read in found if role == "set-device" or not _is_argument(read, term)]
 
 
 def _is_argument(read: Call, term: Term) -> bool:
@@ -124,14 +126,24 @@ def _on_exit(analysis: Analysis, owner: Definition, role: str) -> str:
             if isinstance(method, Function):
                 leave = method.definition
                 restores = _switches(analysis, leave, role)
-                delegates = not restores and any(map(_is_on_self, leave.scope.calls))
+                delegates = not restores and any(map(_may_delegate, leave.scope.calls))
                 if delegates or any(_may_restore(analysis, leave, role, c) for c in restores):
                     return ""
     return "and `__exit__` does not put the earlier one back"
 
 
-def _is_on_self(call: Call) -> bool:
-    return any(isinstance(term, Param) and term.position == 0 for term in walk(call.func))
+def _may_delegate(call: Call) -> bool:
+    on_self = isinstance(call.func, Attr) and last_name(call.func.base) == "self"
+    return on_self or last_name(call) in ("__exit__", "close")
+
+
+def _returns_between(function: Definition, switch: Call, restore: Call) -> bool:
+    """Whether the function can return after the switch, but before it enters the `try`."""
+    passed = {test.term for test in restore.where.path if test not in switch.where.path}
+    return any(
+        path and path[-1].term in passed and path[-1] not in restore.where.path
+        for path, _ in function.scope.returns[:-1]
+    )
 
 
 def _is_meant_to_last(analysis: Analysis, function: Definition, role: str, call: Call) -> bool:
@@ -169,16 +181,17 @@ def _is_settings(term: Term) -> bool:
 
 
 def _starts_a_thread(analysis: Analysis, function: Definition) -> bool:
-    """Passed as `target=` or `initializer=`, or to `spawn`, or a thread's own `run`."""
-    module, name = function.module, function.name
-    if function.owner and name == "run":
+    """A thread's own `run`, or a function that is handed to a thread, a pool or `spawn`."""
+    if function.owner and function.name == "run":
         lineage = analysis.resolver.lineage(function.owner)
         return any(each.name.endswith(("Thread", "Process")) for each in lineage)
-    for user in users(analysis.package, module, name):
-        if user.kind != "class" and user.module.contains(
-            user.unit, "target", "initializer", "spawn", "init_fn"
-        ):
-            for reference in references_in(user.module, user.unit, name):
-                if reference.role == "passed":
-                    return True
+    is_inner = function.parent is not None and function.owner is None
+    word = inner_word(function.index) if is_inner else function.name
+    for user in users(analysis.package, function.module, function.name):
+        if user.kind != "class" and user.module.contains(user.unit, *_STARTERS):
+            for reference in references_in(user.module, user.unit, word):
+                if isinstance(site := reference.site, Call) and reference.role == "passed":
+                    spelled = " ".join([last_name(site), *site.keywords])
+                    if any(starter in spelled for starter in _STARTERS):
+                        return True
     return False

@@ -7,14 +7,17 @@ from devguard.analysis.analysis import Analysis
 from devguard.analysis.syntax.facts import (
     Attr,
     Call,
+    Const,
     Free,
     Index,
+    Op,
     Param,
     Store,
     Term,
     bare,
     last_name,
     spelling,
+    walk,
 )
 from devguard.analysis.syntax.source import Span
 from devguard.analysis.values import Definition
@@ -22,7 +25,6 @@ from devguard.analysis.values import Definition
 
 @dataclass
 class Kept:
-    function: Definition
     store: Store | Call
     holder: Term  # the global or attribute, without any keys
     keys: list[Term]
@@ -34,12 +36,13 @@ class Kept:
         return spelling(self.holder)
 
     @property
-    def span(self) -> Span:
-        return self.function.span(self.store)
+    def conditions(self) -> list[Term]:
+        """Every part of the conditions under which it is stored."""
+        return [term for test in self.store.where.path for term in walk(test.term)]
 
 
-def kept_values(function: Definition) -> Iterator[Kept]:
-    scope = function.scope
+def kept_values(function: Definition) -> list[Kept]:
+    scope, found = function.scope, []
     stores: list[tuple[Store | Call, Term, Term]] = [(s, s.target, s.value) for s in scope.stores]
     for call in scope.calls:
         if isinstance(call.func, Attr) and call.func.name == "setdefault" and len(call.args) == 2:
@@ -49,14 +52,42 @@ def kept_values(function: Definition) -> Iterator[Kept]:
         root = holder
         while isinstance(root, Attr):
             root = bare(root.base)
-        is_receiver = isinstance(root, Param) and root.position == 0 and function.owner is not None
-        on_class = isinstance(root, Call) and last_name(root) == "type"
-        if (
-            isinstance(root, Free)
-            or on_class
-            or (is_receiver and last_name(root) in ("self", "cls"))
-        ):
-            yield Kept(function, store, holder, keys, value, last_name(root) == "self")
+        is_own = isinstance(root, Param | Call) and last_name(root) in ("self", "cls", "type")
+        if is_own or (isinstance(root, Free) and not _is_closed_over(root, function)):
+            found.append(Kept(store, holder, keys, value, last_name(root) == "self"))
+    return found
+
+
+def caches(function: Definition) -> Iterator[Kept]:
+    """The stores that happen only when something is found empty. Other state is just replaced."""
+    everything = kept_values(function)
+    for kept in everything:
+        # Several buffers may be made together, under a test of one.
+        together = [each for each in everything if each.store.where.path == kept.store.where.path]
+        if isinstance(kept.store, Call) or any(_is_missing(e, kept.conditions) for e in together):
+            yield kept
+
+
+def _is_missing(kept: Kept, conditions: list[Term]) -> bool:
+    name = last_name(kept.holder)
+    if not kept.keys:
+        return any(name in (last_name(t), isinstance(t, Const) and t.value) for t in conditions)
+    for term in conditions:
+        if isinstance(term, Op) and term.name == "except":
+            return True
+        is_test = isinstance(term, Op) and term.name in ("In", "NotIn")
+        asked = term.operands[1] if isinstance(term, Op) and is_test else term
+        holder, keys = _without_keys(bare(asked))
+        if (is_test or keys) and last_name(holder) == name:
+            return True
+    return False
+
+
+def _is_closed_over(name: Free, function: Definition) -> bool:
+    """A local of an enclosing function lasts no longer than that call, unless it decorates."""
+    outer = function.parent
+    is_local = outer is not None and outer.kind == "def" and name.name in outer.scope.names
+    return is_local and not any(last_name(head) == "wraps" for head, _ in function.decorator_heads)
 
 
 def _without_keys(target: Term) -> tuple[Term, list[Term]]:
@@ -74,7 +105,7 @@ def _without_keys(target: Term) -> tuple[Term, list[Term]]:
 
 
 def cache_decorator(analysis: Analysis, function: Definition) -> Span | None:
-    for head, _ in function.decorator_heads if function.kind == "def" else ():
+    for head, _ in function.decorator_heads:
         if "caches" in analysis.resolver.roles(head, function.outer_frame):
             source, name = function.module.source, last_name(head)
             word = source.masked.rfind(name, 0, source.masked.rfind("def ", 0, function.scope.at))

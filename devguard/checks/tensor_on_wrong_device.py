@@ -51,7 +51,7 @@ def _finding(analysis: Analysis, launch: Launch, call: Call, place: Place) -> Fi
 
 
 def _always_misplaces(analysis: Analysis, call: Call, frame: Frame) -> bool:
-    """Not for a mere fallback, as in `device=device or "cuda"`, nor a copy of a misplaced device."""
+    """Not for a fallback, as in `device=device or "cuda"`, nor for a copy of a wrong device."""
     device = device_argument(call)
     copied = device and all(
         last_name(each) == "device" and isinstance(each, Attr) for each in alternatives(device)

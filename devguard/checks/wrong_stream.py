@@ -1,4 +1,4 @@
-"""DG005: a launch goes to another device's stream, or to the default one instead of the caller's."""
+"""DG005: a launch goes to another device's stream, or to the default one and not the caller's."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from devguard.analysis.analysis import Analysis
 from devguard.analysis.devices import Place
 from devguard.analysis.launches import Launch
 from devguard.analysis.module import Module
+from devguard.analysis.resolver import is_none
 from devguard.analysis.streams import stream_sources
 from devguard.analysis.syntax.facts import Call, Const, Term, bare, last_name
 from devguard.analysis.values import Definition, Plain, Result, Value
@@ -19,7 +20,8 @@ def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
         frame = launch.function.frame
         for term in _streams(analysis, launch):
             sources = list(stream_sources(analysis.resolver, term, frame))
-            if term is launch.stream and sources and all(map(_is_null, sources)):
+            is_default = launch.is_on_grid and all(map(is_none, sources))  # Triton's "current"
+            if term is launch.stream and all(map(_is_null, sources)) and not is_default and sources:
                 yield _finding(launch, launch.function, launch.call, "the null stream", False)
             for read in sources:
                 if isinstance(read, Result) and (problem := _problem(analysis, launch, read, term)):

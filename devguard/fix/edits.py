@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from devguard.analysis.syntax.source import Source
@@ -63,22 +64,16 @@ class UnitEditor:
         return False
 
     def apply(self, findings: list[Finding], guard: Guard | None) -> list[str]:
-        """The edited lines, once verified."""
+        """The edited lines, once verified. Edits go from the end, so that positions stay true."""
         blocks = self._blocks([f for f in findings if f.fix and f.fix.action == "guard"])
         moves = [
             (self._call(f), f.fix.tensors[0]) for f in findings if f.fix and f.fix.action == "move"
         ]
-        splits = {
-            id(block): self._column(
-                block.statements[0].node.lineno, block.statements[0].node.col_offset
-            )
-            for block in blocks
-        }
         for call, tensor in sorted(moves, key=lambda move: _end(move[0]), reverse=True):
             self._move(call, f"{tensor}.device")
-        for block in reversed(blocks) if guard else ():
-            assert guard is not None
-            self._wrap(block, guard.on(block.tensors[0]), splits[id(block)])
+        if guard:
+            for block in reversed(blocks):
+                self._wrap(block, guard.on(block.tensors[0]))
         verify(self._tree, self._before, "".join(self.lines))
         return self.lines[self._indented :]
 
@@ -94,11 +89,10 @@ class UnitEditor:
         raise SourceError("not fixed: the statement was not found", finding.span.row)
 
     def _call(self, finding: Finding) -> ast.Call:
-        row = finding.span.end_row - self._offset
+        end = finding.span.end_row - self._offset, finding.span.end_column - 1
         for node in ast.walk(self._statement(finding).node):
-            if isinstance(node, ast.Call) and node.end_lineno == row:
-                if self._column(*_end(node)) == finding.span.end_column - 1:
-                    return node
+            if isinstance(node, ast.Call) and (node.end_lineno, self._column(*_end(node))) == end:
+                return node
         raise SourceError("not fixed: the call was not found", finding.span.row)
 
     def _blocks(self, findings: list[Finding]) -> list[_Block]:
@@ -117,7 +111,8 @@ class UnitEditor:
                     t for t in blocks[-1].tensors if t in tensors and t not in _assigned(last.node)
                 ]
                 if shared:
-                    blocks[-1] = _Block([*blocks[-1].statements, statement], tuple(shared))
+                    blocks[-1].statements.append(statement)
+                    blocks[-1].tensors = tuple(shared)
                     continue
             blocks.append(_Block([statement], tensors))
         return blocks
@@ -144,9 +139,10 @@ class UnitEditor:
             self._replace((row, offset - len("cuda")), _end(call), f"to({device})")
             call.func.attr, call.args = "to", [value]
 
-    def _wrap(self, block: _Block, context: str, column: int) -> None:
+    def _wrap(self, block: _Block, context: str) -> None:
         first, lines, newline = block.statements[0], self.lines, self._newline
         start, end = first.node.lineno - 1, block.statements[-1].node.end_lineno or 0
+        column = self._column(start + 1, first.node.col_offset)
         head, indent = lines[start][:column], _indent(lines[start])
         step = self._step
         if head.strip():  # `if ready: launch(...)`
@@ -208,20 +204,12 @@ def _simple_statements(tree: ast.AST) -> Iterator[_Statement]:
 
 
 def _imports_late(function: ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> bool:
-    """Whether it imports the name anywhere but at its very top, so that it may be unbound."""
-    is_opening = (ast.Import, ast.ImportFrom)
-    opening = next(
-        (
-            n
-            for n, each in enumerate(function.body)
-            if not isinstance(each, is_opening)
-            and not (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
-        ),
-        0,
-    )
+    """Whether it imports the name, but not in its opening lines, so that it may be unbound."""
 
     def binds(nodes: list[ast.stmt]) -> bool:
         aliases = (each for node in nodes for each in ast.walk(node) if isinstance(each, ast.alias))
         return any((each.asname or each.name.partition(".")[0]) == name for each in aliases)
 
-    return binds(function.body[opening:]) and not binds(function.body[:opening])
+    body = function.body[ast.get_docstring(function) is not None :]
+    opening = takewhile(lambda each: isinstance(each, ast.Import | ast.ImportFrom), body)
+    return binds(body) and not binds(list(opening))

@@ -37,7 +37,7 @@ _VIEWS = _TENSOR_METHODS | {"view", "reshape", "flatten", "squeeze", "transpose"
 _VIEWS |= {"to", "float", "half", "int", "long", "clone", "detach", "view_as", "T", "mT", "data"}
 _HOLDERS = frozenset(("dict", "tuple", "list", "TensorDescriptor", "from_tensor", "reinterpret"))
 _UNSAFE_NAME = re.compile(r"(?:^|_)(?:cpu|host|pinned|uva|np|desc|descriptor|self|cls|ctx)(?:$|_)")
-_OTHER_BACKEND = re.compile(r"(?<![a-z])(?:xpu|npu|ascend|mlu|musa|hpu|cpu)(?![a-z])")
+_OTHER_BACKEND = re.compile(r"(?<![a-z])(?:xpu|npu|ascend|mlu|musa|hpu)(?![a-z])")
 _BACKEND_CODE = (
     "torch.xpu",
     "torch.npu",
@@ -84,7 +84,7 @@ def _backend_obstacle(analysis: Analysis, launch: Launch) -> str:
         return ""
     module = launch.function.module
     inside = module.path.removeprefix(analysis.package.parent).lower()
-    named = _OTHER_BACKEND.search(inside) and "cpu" not in inside
+    named = _OTHER_BACKEND.search(inside)
     if named or (module.contains(-1, *_BACKEND_CODE) and not module.contains(-1, "cuda")):
         return "this file is written for another backend; set `fix-guard` to that backend's guard"
     return ""
@@ -92,24 +92,25 @@ def _backend_obstacle(analysis: Analysis, launch: Launch) -> str:
 
 def _tensors(analysis: Analysis, launch: Launch, at: Call) -> tuple[str, ...]:
     """The names that hold one of the launch's tensors when the call `at` runs, best first."""
-    frame, found = launch.function.frame, dict[str, bool]()
+    frame, is_fresh = launch.function.frame, dict[str, bool]()
     now = frame.definition.call_order[at]
     for term, is_argument in _candidates(launch.call):
-        if isinstance(term, Local):
-            in_reach = term.born <= now and (term.died is None or term.died > now)
-        else:
-            in_reach = at is launch.call
         name = last_name(term)
-        if (in_reach or (is_argument and at is launch.call)) and name not in found:
-            if not _UNSAFE_NAME.search(name.lower()) and _is_tensor(
-                analysis, term, frame, at.where.path
-            ):
-                origins = analysis.devices.origins(term, frame)
-                if origins and all(origin.place is Place.GIVEN for origin in origins):
-                    found[name] = any(isinstance(origin.term, Call) for origin in origins)
-        if len(found) == _ENOUGH:
+        is_live = (
+            isinstance(term, Local) and term.born <= now and (term.died is None or term.died > now)
+        )
+        if not (is_live or (is_argument and at is launch.call)) or name in is_fresh:
+            continue
+        if _UNSAFE_NAME.search(name.lower()) or not _is_tensor(
+            analysis, term, frame, at.where.path
+        ):
+            continue
+        origins = analysis.devices.origins(term, frame)
+        if origins and all(origin.place is Place.GIVEN for origin in origins):
+            is_fresh[name] = any(isinstance(origin.term, Call) for origin in origins)
+        if len(is_fresh) == _ENOUGH:
             break
-    return tuple(sorted(found, key=found.__getitem__))  # inputs before fresh allocations
+    return tuple(sorted(is_fresh, key=is_fresh.__getitem__))  # inputs before allocations
 
 
 def _candidates(call: Call) -> Iterator[tuple[Term, bool]]:

@@ -1,4 +1,4 @@
-"""Writes to the user: through rich on a terminal, and plainly in a pipe, where rich is not loaded."""
+"""Writes to the user: through rich on a terminal, and plainly, without loading it, in a pipe."""
 
 import os
 import sys

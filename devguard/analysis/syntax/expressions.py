@@ -77,7 +77,7 @@ class ExpressionVisitor(cst.CSTVisitor):
             call.obstacle = obstacle
 
     def read_folded(self, text: str) -> Term:
-        """A number or a dotted name from a run that `marks.py` folded. Any `(0)` or `[0]` is a size."""
+        """A number or dotted name that `marks.py` folded. Any `(0)` or `[0]` picks a size."""
         dotted = text.strip().partition("(")[0].partition("[")[0]
         if dotted.isdigit():
             return Const(int(dotted[:20]))

@@ -9,7 +9,7 @@ from functools import cache
 
 from devguard.analysis.syntax.sketch import find_word
 
-_SUBSCRIPT_CALL = re.compile(r"\][ \t)]*\((?!\)|https?:|\.\./)")
+_SUBSCRIPT_CALL = re.compile(r"\][\s)\\]*\((?!\)|https?:|\.\./)")
 _NOT_A_GRID = re.compile(
     r"""\s*(?:"[^"\n]*"|'[^'\n]*'|-?\d+|`.*`|(?!.*grid)[\w.]*(?:key|name|type))\s*\]"""
 )
@@ -22,11 +22,13 @@ _CONTAINER = re.compile(r"(?::[^=\n]+)? ?= ?(?:[\[{]|[\w.]*(?:List|Dict|Sequenti
 
 _KEYED_STORE = re.compile(r"\] ?= ?(?![ =\d\"']|True|False|None)")
 _STORED_IN = re.compile(r"(?:^\s*|= )([\w.]+?)(?:\.setdefault\(.*)?\[[^:]*$")
-_MAKES_TENSOR = re.compile(r"device ?=(?!=)|\.cuda\(|\.to\(|_like\(|\.new_|grid\w*\]\(|\)\]\(")
+_MAKES_TENSOR = re.compile(
+    r"device ?=(?!=)|device\)|\.cuda\(|\.to\(|_like\(|\.new_|grid\w*\]\(|\)\]\("
+)
 _PICKS_DEVICE = re.compile(
     r"""["']cuda|\.cuda\(|current_device|device ?= ?[A-Z_\d]|(?:grid\w*|\))\]\("""
 )
-_CACHE_NAME = re.compile("cache|buf|kernel|compiled|module", re.IGNORECASE)
+CACHE_NAME = re.compile("cache|buf|kernel|compiled|module", re.IGNORECASE)
 _TEST = re.compile(r"\b(?:if|elif|in|not|and|or) |\.get\($| is ?$|= [\w.]+\[\w*\]?$")
 _TOP_LEVEL = re.compile(r"\n(?=\w)(?:def |class )?(\w+)")
 _NOT_BOUND = re.compile(r"(?:cute|torch|re)\.compile\(|(?:bool|int|float|str)\(")
@@ -93,7 +95,7 @@ def filled_caches(text: str, imported: Container[str], words: list[str]) -> Iter
         if owner.endswith("environ"):
             continue
         if root == "self":
-            is_shared = bool(_CACHE_NAME.search(attribute))
+            is_shared = bool(CACHE_NAME.search(attribute))
         else:
             is_shared = (
                 root == "cls"
@@ -102,9 +104,10 @@ def filled_caches(text: str, imported: Container[str], words: list[str]) -> Iter
                 or root in top_level()
             )
         body = _function_at(text, at) if is_shared else ""
-        if _MAKES_TENSOR.search(body) or any(word in body for word in words):
-            if text.startswith("setdefault", at) or _is_tested(owner.rpartition(".")[2], body):
-                yield at
+        if not (_MAKES_TENSOR.search(body) or any(word in body for word in words)):
+            continue
+        if "setdefault" in body or "hasattr(" in body or _is_tested(owner.rpartition(".")[2], body):
+            yield at
 
 
 def top_level_users(text: str, word: str) -> Iterator[str]:
@@ -125,8 +128,8 @@ def _stores(text: str) -> Iterator[tuple[int, str]]:
     for found in re.finditer(r"global ([\w, ]+)", text):
         if not line_before(text, found.start()).strip():
             yield from ((found.start(), name) for name in found[1].replace(",", " ").split())
-    for found in re.finditer(r"cls\.\w+(?= = )", text):
-        yield found.start(), found[0]
+    for found in re.finditer(r"(?:is None:|hasattr\(.*\):)\n\s*((?!self\.)\w+\.\w+) = ", text):
+        yield found.start(1), found[1]
 
 
 def _is_tested(name: str, body: str) -> bool:

@@ -15,7 +15,7 @@ MAX_BYTES_PARSED_WHOLE = 400_000
 _TOKEN = re.compile(r'[()\[\]{},\n]|[-+*/%@&|^~.<>]+|"+|\b(?:and|or|not|if|lambda|await)\b')
 _INDENT = re.compile(r"\n([ \t]+)\S")
 _OPERATORS_ONLY = {code: None for code in range(128) if chr(code) not in "-+*/%@&|^~.<>([{"}
-_BRACKETS_ONLY = {code: None for code in range(128)} | str.maketrans("([{)]}", "((()))")
+_BRACKETS_ONLY = dict.fromkeys(range(128)) | str.maketrans("([{)]}", "((()))")
 
 
 def check_unit(masked: str) -> None:

@@ -19,7 +19,7 @@ from devguard.analysis.syntax.source import Source
 Edit = tuple[int, int, str]
 _FOLDED = "_devguard_run_"
 
-_MARKED = re.compile(r"\((?:(?<=[\w)\]\"]\()|(?<=[\w)\]\"] \())|=(?<=[\w)\] \t]=)(?!=)")
+_MARKED = re.compile(r"\(|=(?<=[\w)\]\s]=)(?!=)")
 _TO_BLANKS = str.maketrans("01", " \t")
 _TO_DIGITS = str.maketrans(" \t", "01")
 
@@ -67,7 +67,12 @@ class Marked:
         cuts, edits, done = list[int](), list[Edit](), 0
         for fold in (*folds, (len(text), len(text), "")):
             if fold[0] >= done:
-                cuts += [found.start() for found in _MARKED.finditer(masked, done, fold[0])]
+                cuts += [
+                    found.start()
+                    for found in _MARKED.finditer(masked, done, fold[0])
+                    if masked[found.start() - 1] not in " \t\n"
+                    or _is_inside_line(source, start + found.start())
+                ]
                 edits.append(fold)
                 done = fold[1]
         self._offsets = [start, *(start + cut for cut in cuts)]
@@ -94,7 +99,7 @@ class Marked:
                 yield found.start(), found.end(), name + ","
 
     def _statements(self, source: Source, masked: str, start: int) -> Iterator[Edit]:
-        """`a=` stands for a name that is given a number, and `a.b` for an attribute that is read."""
+        """`a=` stands for a name that gets a number, and `a.b` for an attribute that is read."""
         runs: list[tuple[int, int, str, list[str]]] = []
         for found in _DULL.finditer(masked):
             begin, end = found.end(1), masked.find("\n", found.end()) % (len(masked) + 1)
@@ -123,6 +128,13 @@ class Marked:
         digits = getattr(last_line, "value", "")[-self._width :].translate(_TO_DIGITS)
         number = int(digits, 2) if digits.isdigit() else 0
         return self._offsets[number if number < len(self._offsets) else 0]
+
+
+def _is_inside_line(source: Source, offset: int) -> bool:
+    """False where more blanks would change a statement's indent."""
+    masked = source.masked
+    start = masked.rfind("\n", 0, offset) + 1
+    return bool(masked[start:offset].strip()) or source.continues(start)
 
 
 def _is_dull(statement: str) -> bool:

@@ -123,9 +123,9 @@ def _bound_names(source: Source, unit: Unit) -> list[str]:
     if unit.kind != "other":
         return [unit.name] if unit.name else []
     masked = source.masked
-    if simple := _ONE_TARGET.match(masked, unit.start, unit.end):
-        if masked.find(";", unit.start, unit.end) < 0:
-            return [simple[1]] if simple[1] else []
+    simple = _ONE_TARGET.match(masked, unit.start, unit.end)
+    if simple and masked.find(";", unit.start, unit.end) < 0:
+        return [simple[1]] if simple[1] else []
     found = _TARGETS.findall(masked[unit.start : unit.end])
     return list(dict.fromkeys(WORD.findall(" ".join(map("".join, found)))))
 

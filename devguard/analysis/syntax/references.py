@@ -37,8 +37,10 @@ def inner_word(scope: int) -> str:
 
 def references(scopes: list[Scope], word: str, wrappers: frozenset[str]) -> list[Reference]:
     found = []
+    # A decorator's first argument, as in `@wraps(f)` or `@register(f)`, only says which is meant.
+    labels = {d for scope in scopes for d in scope.decorators if isinstance(d, Call)}
     for index, scope in enumerate(scopes):
-        for term, role, site in _positions(scope, wrappers):
+        for term, role, site in _positions(scope, wrappers, labels):
             for leaf, contained in _leaves(term, wrappers):
                 is_result = _starts_from(leaf, word)
                 if is_result is not None:
@@ -48,17 +50,22 @@ def references(scopes: list[Scope], word: str, wrappers: frozenset[str]) -> list
 
 
 def _positions(
-    scope: Scope, wrappers: frozenset[str]
+    scope: Scope, wrappers: frozenset[str], labels: set[Call]
 ) -> Iterator[tuple[Term, str, Call | Store | None]]:
     for call in scope.calls:
         yield call.func, "called", call
-        skipped = int(last_name(call) in wrappers or last_name(call) in ("isinstance", "wraps"))
+        skipped = int(
+            last_name(call) in wrappers
+            or last_name(call) in ("isinstance", "wraps")
+            or (call in labels and bool(call.args))
+        )
         for argument in call.arguments[skipped:]:
             yield argument, "passed", call
     for store in scope.stores:
         yield store.value, "stored", store
     defaults = [param.default for param in scope.params if param.default]
-    for term in (*defaults, *[each[-1] for each in (*scope.returns, *scope.yields)]):
+    returned = [term for _, term in scope.returns] + [term for _, _, term in scope.yields]
+    for term in defaults + returned:
         yield term, "escapes", None
 
 

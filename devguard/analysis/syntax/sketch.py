@@ -18,7 +18,9 @@ _IMPORTED_NAMES = re.compile(r" (?:\([^)]*|[^\n;]*)")
 _WITH = re.compile(r"with\b(?<!\wwith)")
 _ITEM = re.compile(r"(?:^|,|\belse\b)[\s(]*" + _CHAIN)
 _INNERMOST_CALL = re.compile(r"(?<=[\w\]])\([^()]*\)")
-_HANDED_ON = re.compile(r"(?:\b(?:with|return|else|enter_context\()|=)\s*" + _CHAIN)
+_HANDED_ON = re.compile(
+    r"(?:\b(?:with|return|else|enter_context\()|=|\((?=[\w.]+\(\w+\)\)))\s*" + _CHAIN
+)
 _RECEIVER = re.compile(r"\(\s*(\w+)")
 _AFTER = re.compile(r"((?:\.\w+)*)[ \t]*(\(|=(?!=)|:[^=\n]+=(?!=))?")
 _WHOLE_WORD = re.compile(r"(?<!\w)\w+(?!\w)")

@@ -101,11 +101,21 @@ class Source:
                 return bracket.end()
         return len(self.masked)
 
+    def continues(self, line_start: int) -> bool:
+        """Whether this line goes on with an expression, inside brackets, from the line before."""
+        end = self._skip_blanks(line_start, lines=True)
+        if not end or not (self.masked[end - 1].isalnum() or self.masked[end - 1] in "_)]"):
+            return False
+        opener = self.enclosing(line_start)
+        return self.depth(opener, line_start) > 0
+
     def call_start(self, paren: int) -> int:
         """Where `a.b[c](` starts, given the offset of its parenthesis."""
         masked, start, at = self.masked, paren, paren
         while True:
-            at = self._skip_blanks(at, lines=masked[start] == ".")
+            at = self._skip_blanks(at, lines=False)
+            if at and masked[at - 1] == "\n" and (masked[start] == "." or self.continues(at)):
+                at = self._skip_blanks(at, lines=True)
             if at and masked[at - 1] in ")]}":
                 start = at = self.enclosing(at - 1)
                 continue

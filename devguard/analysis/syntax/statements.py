@@ -246,7 +246,10 @@ class UnitVisitor(ExpressionVisitor):
         flow.where = replace(flow.where, contexts=outside)
 
     def visit_FunctionDef(self, node: cst.FunctionDef) -> None:
-        at = self.marked.offset(node.whitespace_before_params)
+        is_generic = node.type_parameters is not None
+        at = self.marked.offset(
+            node.whitespace_after_type_parameters if is_generic else node.whitespace_after_name
+        )
         scope = Scope("def", node.name.value, at=at, is_async=bool(node.asynchronous))
         with self._inside(scope, node.decorators, node.params) as definition:
             self._block(node.body)

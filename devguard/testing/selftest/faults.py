@@ -23,7 +23,7 @@ def double_kernel(source, destination, SIZE: tl.constexpr):
 
 def unguarded(x: Tensor) -> Tensor:
     y = torch.empty_like(x)
-    double_kernel[ONE_PROGRAM](x, y, SIZE)
+    double_kernel[ONE_PROGRAM](x, y, SIZE)  # devguard: ignore[DG001] the fault to catch
     return y
 
 
@@ -42,12 +42,12 @@ def autotuned(x: Tensor) -> Tensor:
     sized = triton.heuristics({"SIZE": lambda args: args["source"].numel()})(double_kernel)
     tuned = triton.autotune(configs, key=[])(sized)
     y = torch.empty_like(x)
-    tuned[ONE_PROGRAM](x, y)
+    tuned[ONE_PROGRAM](x, y)  # devguard: ignore[DG001] the fault to catch
     return y
 
 
 def output_on_current_device(x: Tensor) -> Tensor:
-    y = torch.empty(SIZE, device="cuda")
+    y = torch.empty(SIZE, device="cuda")  # devguard: ignore[DG004] the fault to catch
     with device_context(x):
         double_kernel[ONE_PROGRAM](x, y, SIZE)
     return y
@@ -73,7 +73,7 @@ def stream_from_current_device(x: Tensor) -> Tensor:
 
 
 def device_left_changed(x: Tensor) -> Tensor:
-    torch.cuda.set_device(x.device)
+    torch.cuda.set_device(x.device)  # devguard: ignore[DG003] the fault to catch
     return safe(x)
 
 
