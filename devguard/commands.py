@@ -62,7 +62,7 @@ def _finish(problems: list[Problem], status: int) -> int:
     sys.stdout.flush()
     for problem in sorted(set(problems)):
         terminal.complain(problem)
-    return 2 if problems else status
+    return 2 if any(problem.is_fatal for problem in problems) else status
 
 
 def check_command(args: Namespace) -> int:

@@ -75,3 +75,4 @@ class Problem(NamedTuple):
     path: str
     cause: str
     row: int = 0
+    is_fatal: bool = True  # else a fix was declined, and its finding stands

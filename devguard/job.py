@@ -104,7 +104,7 @@ class Job:
 
     def was_checked(self, path: str, code: str) -> bool:
         """Whether this run would have reported the rule in that file, had it been broken there."""
-        if any(problem.path == path for problem in self.problems):
+        if any(problem.path == path and problem.is_fatal for problem in self.problems):
             return False
         if path in self._checked:
             return code in self.workspace.configs.of(os.path.dirname(path)).codes_for(path)

@@ -40,7 +40,7 @@ def plan_changes(project: Project, findings: list[Finding]) -> tuple[list[Change
         try:
             return _change(project.package.modules[path], by_path[path], choice)
         except SourceError as error:
-            return Problem(path, error.cause, error.row)
+            return Problem(path, error.cause, error.row, is_fatal=False)
 
     made = [result for _, result in share(list(by_path), plan)]
     return [m for m in made if isinstance(m, Change)], [m for m in made if isinstance(m, Problem)]
@@ -74,7 +74,7 @@ def _edited(module: Module, lines: list[str], findings: list[Finding], choice: G
         for i in by_unit
     }
     guarded = {
-        i: editors[i]
+        i: (editors[i], each)
         for i, each in by_unit.items()
         if any(f.fix and f.fix.action == "guard" for f in each)
     }
@@ -89,13 +89,19 @@ def _edited(module: Module, lines: list[str], findings: list[Finding], choice: G
     return text
 
 
-def _usable_guard(module: Module, choice: GuardChoice, editors: dict[int, UnitEditor]) -> Guard:
+def _usable_guard(
+    module: Module, choice: GuardChoice, work: dict[int, tuple[UnitEditor, list[Finding]]]
+) -> Guard:
     units = module.outline.units
-    on_import = min((i for i in editors if units[i].kind != "def"), default=len(units))
+    on_import = min((index for index in work if units[index].kind != "def"), default=len(units))
     for guard in choice.for_file(module):
+        meanings = {
+            each for editor, found in work.values() for each in editor.meanings(guard.name, found)
+        }
         bound_at = min(module.outline.binders.get((NO_CLASS, guard.name), [0]))
-        in_time = guard.import_line or bound_at <= on_import
-        if in_time and not any(editor.binds(guard.name) for editor in editors.values()):
+        if meanings == {"imported"}:
+            return guard._replace(import_line="")
+        if "hidden" not in meanings and (guard.import_line or bound_at <= on_import):
             return guard
     raise SourceError("not fixed: the guard's name is taken, or importing it would make a cycle")
 

@@ -2,31 +2,22 @@
 
 import ast
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import NamedTuple
 
 from devguard.analysis.syntax.source import Source
 from devguard.errors import SourceError
 from devguard.findings import Finding
 from devguard.fix.guard_choice import Guard
+from devguard.fix.statements import Names, Statement, simple_statements
 from devguard.fix.verify import parse, verify
 
 # These comments speak about the line after them, so they move into the block with it.
 _DIRECTIVE = re.compile(r"\s*#\s*(?:pyre-|pyrefly:|pylint: ?disable-next|pyright:|ty:)")
 
 
-class _Statement(NamedTuple):
-    node: ast.stmt
-    block: list[ast.stmt]
-    parent: ast.AST
-    position: int
-
-
 @dataclass
 class _Block:
-    statements: list[_Statement] = field(default_factory=list)
+    statements: list[Statement] = field(default_factory=list)
     tensors: tuple[str, ...] = ()
 
 
@@ -41,27 +32,15 @@ class UnitEditor:
         self._before = "".join(self.lines)
         self._tree = parse(self._before)
         self._in_string = _starts_in_string(self.lines)
-        self._by_row: dict[int, list[_Statement]] = {}
-        for each in _simple_statements(self._tree):
+        self._by_row: dict[int, list[Statement]] = {}
+        for each in simple_statements(self._tree):
             for row in range(each.node.lineno, (each.node.end_lineno or 0) + 1):
                 self._by_row.setdefault(row, []).append(each)
 
-    def binds(self, name: str) -> bool:
-        """Whether a function here has a local of this name, which would hide the global."""
-        for node in ast.walk(self._tree) if name in self._before else ():
-            if isinstance(node, ast.arg) and node.arg == name:
-                return True
-            if (
-                isinstance(node, ast.Name)
-                and node.id == name
-                and not isinstance(node.ctx, ast.Load)
-            ):
-                return True
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and _imports_late(
-                node, name
-            ):
-                return True
-        return False
+    def meanings(self, name: str, findings: list[Finding]) -> set[str]:
+        """What the name stands for where these findings are."""
+        names = Names(name)
+        return {names.meaning(self._statement(finding)) for finding in findings}
 
     def apply(self, findings: list[Finding], guard: Guard | None) -> list[str]:
         """The edited lines, once verified. Edits go from the end, so that positions stay true."""
@@ -81,7 +60,7 @@ class UnitEditor:
         """`ast` counts UTF-8 bytes."""
         return len(self.lines[row - 1].encode()[:offset].decode())
 
-    def _statement(self, finding: Finding) -> _Statement:
+    def _statement(self, finding: Finding) -> Statement:
         row, column = finding.span.row - self._offset, finding.span.column - 1
         for each in reversed(self._by_row.get(row, ())):
             if each.node.lineno < row or self._column(row, each.node.col_offset) <= column:
@@ -149,7 +128,10 @@ class UnitEditor:
             head, indent = head.rstrip() + newline, indent + step
             lines[start] = indent + lines[start][column:]
         else:
-            head, outer = "", _indent(lines[getattr(first.parent, "lineno", 1) - 1])
+            head, outer = (
+                "",
+                _indent(lines[getattr(first.parent and first.parent.node, "lineno", 1) - 1]),
+            )
             step = (
                 indent.removeprefix(outer) if indent.startswith(outer) and indent != outer else step
             )
@@ -188,28 +170,3 @@ def _starts_in_string(lines: list[str]) -> list[bool]:
         found.append(offset > 0 and masked[offset - 1] == '"')
         offset += len(line)
     return found
-
-
-def _simple_statements(tree: ast.AST) -> Iterator[_Statement]:
-    stack = [tree]
-    while stack:
-        parent = stack.pop()
-        for name in ("body", "orelse", "finalbody", "handlers", "cases"):
-            block = getattr(parent, name, [])
-            for position, node in enumerate(block):
-                if hasattr(node, "body") or isinstance(node, ast.Match):
-                    stack.append(node)
-                else:
-                    yield _Statement(node, block, parent, position)
-
-
-def _imports_late(function: ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> bool:
-    """Whether it imports the name, but not in its opening lines, so that it may be unbound."""
-
-    def binds(nodes: list[ast.stmt]) -> bool:
-        aliases = (each for node in nodes for each in ast.walk(node) if isinstance(each, ast.alias))
-        return any((each.asname or each.name.partition(".")[0]) == name for each in aliases)
-
-    body = function.body[ast.get_docstring(function) is not None :]
-    opening = takewhile(lambda each: isinstance(each, ast.Import | ast.ImportFrom), body)
-    return binds(body) and not binds(list(opening))

@@ -107,16 +107,15 @@ class GuardChoice:
             yield Guard(alias, rest, line)
 
     def _spelled(self, home: Module, user: Module) -> str:
-        """Relative where the file's other imports are, or where the full name would not resolve."""
+        """Relative where the file's own imports are and it is near, or where it must be."""
         dotted = self._package.dotted(home.path)
         origins = [each.module for entries in user.outline.imports.values() for each in entries]
-        relative = any(origin.startswith(".") for origin in origins)
-        absolute = any(origin.startswith(dotted.partition(".")[0] + ".") for origin in origins)
-        if self._package.find(user, dotted) == home.path and (absolute or not relative):
-            return dotted
         target = home.folder if home.is_init else home.path.removesuffix(".py")
         parts = [part for part in os.path.relpath(target, user.folder).split(os.sep) if part != "."]
-        return "." * (parts.count("..") + 1) + ".".join(part for part in parts if part != "..")
+        relative = "." * (parts.count("..") + 1) + ".".join(part for part in parts if part != "..")
+        is_usual = any(origin.startswith(".") for origin in origins) and parts.count("..") < 2
+        is_usual &= not any(origin.startswith(dotted.partition(".")[0] + ".") for origin in origins)
+        return relative if is_usual or self._package.find(user, dotted) != home.path else dotted
 
     def _loads(self, home: Module, user: Module) -> set[Module]:
         """The files that `user` would set loading by importing `home`."""

@@ -1,4 +1,4 @@
-"""Decides where a new import goes: where isort would put it, as far as the file keeps that order."""
+"""Decides where a new import goes: in isort's order, as far as the file keeps to it."""
 
 import re
 import sys
@@ -27,7 +27,7 @@ def import_position(module: Module, line: str, first_use: int) -> tuple[int, int
         kin = [unit for unit in imports if _root(words(unit)[1]) not in sys.stdlib_module_names]
     for unit in kin:
         if (keyword == "import" and words(unit)[0] == "from") or (
-            words(unit)[0] == keyword and words(unit)[1] > origin
+            words(unit)[0] == keyword and words(unit)[1:4] > line.split()[1:4]
         ):
             return source.row(unit.start) - 1, 0
     return last_row((kin or imports)[-1]), 0

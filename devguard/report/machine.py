@@ -131,7 +131,7 @@ def sarif(findings: list[Finding], problems: list[Problem]) -> str:
     ]
     notifications = [
         {
-            "level": "error",
+            "level": "error" if each.is_fatal else "warning",
             "message": _sarif_text(each.cause),
             "locations": [{"physicalLocation": {"artifactLocation": _artifact(each.path)}}],
         }
@@ -141,7 +141,10 @@ def sarif(findings: list[Finding], problems: list[Problem]) -> str:
         "tool": {"driver": {"name": "devguard", "version": __version__, "rules": rules}},
         "columnKind": "unicodeCodePoints",
         "invocations": [
-            {"executionSuccessful": not problems, "toolExecutionNotifications": notifications}
+            {
+                "executionSuccessful": not any(each.is_fatal for each in problems),
+                "toolExecutionNotifications": notifications,
+            }
         ],
         "results": [_sarif_result(finding) for finding in findings],
     }

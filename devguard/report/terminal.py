@@ -44,7 +44,10 @@ def say(label: str, message: str) -> None:
 
 def complain(problem: Problem) -> None:
     row = f":{problem.row}" if problem.row else ""
-    say("error", f"{shown_path(problem.path)}{row}: {problem.cause}")
+    say(
+        "error" if problem.is_fatal else "warning",
+        f"{shown_path(problem.path)}{row}: {problem.cause}",
+    )
 
 
 class ProgressBar:
