@@ -66,7 +66,9 @@ def compare(label: str, ours: Command, peer: Command, before: Callable[[], objec
         memory = max(memory, peak)
         peer_times.append(run(peer)[0])
     mine, theirs = statistics.median(times), statistics.median(peer_times)
-    print(f"| {label} | {mine:.2f} | {theirs:.2f} | {mine / theirs:.2f} | {memory:.0f} |", flush=True)
+    print(
+        f"| {label} | {mine:.2f} | {theirs:.2f} | {mine / theirs:.2f} | {memory:.0f} |", flush=True
+    )
 
 
 def copy(release: tuple[str, str], target: Path) -> Path:

@@ -86,7 +86,6 @@ def run(argv: list[str]) -> int:
     from devguard import commands
     from devguard.report.terminal import say
 
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
     try:
         args = _parse(argv)
         status: int = getattr(commands, f"{args.command}_command")(args)
@@ -97,6 +96,7 @@ def run(argv: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    sys.setrecursionlimit(_RECURSION_LIMIT)
     gc.disable()  # nearly all that a run allocates is alive until it ends
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -52,4 +52,5 @@ class Packs:
 
 def _endings(dotted: str) -> list[str]:
     parts = dotted.split(".")
-    return [".".join(parts[start:]) for start in range(len(parts))]
+    anywhere_inside = f"{parts[0]}.*.{parts[-1]}"
+    return [anywhere_inside, *(".".join(parts[start:]) for start in range(len(parts)))]

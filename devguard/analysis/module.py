@@ -51,11 +51,16 @@ def read_bytes(path: str) -> bytes:
         raise SourceError(f"cannot read: {error.strerror}") from None
 
 
+def _with_lf(data: bytes) -> bytes:
+    """`decode_source` looks for the coding line before it translates line ends."""
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
 def decode(data: bytes) -> str:
     if b"\0" in data:
         raise SourceError("cannot decode: it has null bytes, as UTF-16 does; save it as UTF-8")
     try:
-        return decode_source(data)
+        return decode_source(_with_lf(data))
     except (SyntaxError, UnicodeError, LookupError) as error:
         raise SourceError(f"cannot decode: {error}") from None
 
@@ -88,7 +93,9 @@ class Module:
         try:
             words, hits = self.seeder.search(decode(data))
         except SourceError:
-            if self.seeder.search(data.replace(b"\0", b"").decode("latin-1"))[1].may_launch:
+            if self.seeder.search(_with_lf(data.replace(b"\0", b"")).decode("latin-1"))[
+                1
+            ].may_launch:
                 raise
             return
         self.record = self.record._replace(words=words, hits=hits if any(hits) else None)

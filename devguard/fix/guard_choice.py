@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -17,7 +18,9 @@ from devguard.project import Project
 from devguard.summary import Helper
 
 _TORCH_GUARD = ".cuda.device({0}.device if {0}.is_cuda else -1)"
-_VENDORED = re.compile(r".*[/\\]_?(?:third_party|3rdparty|vendor|vendored)[/\\][^/\\]+")
+_APART = re.compile(
+    r".*/(?:_?(?:third_party|3rdparty|vendor(?:ed)?)/[^/]+|tests?|benchmarks?|examples?)/"
+)
 _OURS = re.compile(r"triton[-_.]devguard\b", re.IGNORECASE)
 
 
@@ -42,13 +45,28 @@ class GuardChoice:
             yield from self._configured(module, configured[1], configured[2])
             return
         for helper in sorted(self._helpers, key=lambda each: self._distance(each, module)):
-            users = {helper.path, *self._helpers[helper]}
-            is_shared = not helper.name.startswith("_") or len(users) > 1
-            if module.path in users or (is_shared and _vendor(helper.path) == _vendor(module.path)):
+            if self._is_in_reach(helper, module):
                 yield from self._from_project(module, helper)
         if self._depends_on_devguard:
             yield from self._from_library(module, "devguard", "device_context", "({0})")
         yield from self._from_library(module, "torch", "", _TORCH_GUARD)
+
+    def _is_in_reach(self, helper: Helper, module: Module) -> bool:
+        users, home = {helper.path, *self._helpers[helper]}, self._package.modules[helper.path]
+        if module.path in users:
+            return True
+        if _realm(home, self._package.top) != _realm(module, self._package.top):
+            return False
+        # If nothing imports it yet, its file must not be a script or need more libraries.
+        is_module = self._package.parent != self._package.top and not helper.name.startswith("_")
+        return len(users) > 1 or (is_module and self._libraries(home) <= self._libraries(module))
+
+    def _libraries(self, module: Module) -> set[str]:
+        entries = [each for entries in module.outline.imports.values() for each in entries]
+        found = {
+            e.module.partition(".")[0] for e in entries if not self._package.find(module, e.module)
+        }
+        return found - sys.stdlib_module_names - {"torch"}
 
     def _distance(self, helper: Helper, module: Module) -> tuple[bool, int, int, Helper]:
         users = self._helpers[helper]
@@ -178,6 +196,7 @@ def _is_free(module: Module, name: str) -> bool:
     return all(masked[at - 1] == "." for at in find_word(masked, name))
 
 
-def _vendor(path: str) -> str:
-    found = _VENDORED.match(os.path.dirname(path))
+def _realm(module: Module, top: str) -> str:
+    """The vendored, test or example folder that the file is in. The rest must not depend on it."""
+    found = _APART.match(module.path.removeprefix(top).replace(os.sep, "/"))
     return found[0] if found else ""

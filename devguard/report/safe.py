@@ -2,7 +2,6 @@
 
 import os
 import re
-from functools import cache
 
 # Control characters, line separators, bidirectional overrides and undecodable bytes.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -13,7 +12,6 @@ def plain(text: str) -> str:
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text).replace("##[", "##\\[")
 
 
-@cache
 def shown_path(path: str) -> str:
     """Relative to the working folder if inside it, and never starting like a workflow command."""
     relative = path.removeprefix(os.path.join(os.getcwd(), ""))

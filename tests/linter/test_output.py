@@ -1,0 +1,126 @@
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+from linter_support import BARE, BARE_ROW, KERNEL
+
+SCHEMA = json.loads((Path(__file__).parent / "data/sarif-2.1.0-rtm.5.json").read_text())
+FORMATS = ["full", "concise", "json", "github", "sarif"]
+
+
+@pytest.fixture
+def bare(project):
+    project.write({"ops.py": BARE})
+    return project
+
+
+def test_full(bare):
+    assert bare.run("check") == (
+        1,
+        "DG001 [*] `bump` is launched with no device guard\n"
+        "  --> ops.py:11:5\n"
+        "   |\n"
+        "11 |     bump[(1,)](x)\n"
+        "   |     ^^^^^^^^^^^^^\n"
+        "   = way in: `run` (has no caller in the package)\n"
+        "help: launch it inside `with torch.cuda.device(x.device):`\n"
+        "\n"
+        "Found 1 finding.\n"
+        "[*] 1 fixable with `--fix`.\n",
+        "",
+    )
+
+
+def test_concise(bare):
+    out = bare.run("check", "-q", "--output-format", "concise").out
+    assert out == "ops.py:11:5: DG001 [*] `bump` is launched with no device guard\n"
+
+
+def test_json(bare):
+    (finding,) = bare.json("check")
+    assert finding["filename"] == str(bare.root / "ops.py")
+    assert finding["location"] == {"row": BARE_ROW, "column": 5}
+    assert (finding["code"], finding["kernel"], finding["fixable"]) == ("DG001", "bump", True)
+
+
+def test_github(bare):
+    out = bare.run("check", "--output-format", "github").out
+    assert out.startswith("::error title=devguard (DG001),file=ops.py,line=11,col=5,endLine=11,")
+    assert out.count("\n") == 1
+
+
+def test_sarif_is_valid_and_names_unchecked_files(bare):
+    bare.write({"broken file.py": BARE + "(\n"})
+    report = json.loads(bare.run("check", "--output-format", "sarif").out)
+    jsonschema.validate(report, SCHEMA)
+    (run,) = report["runs"]
+    assert run["results"][0]["locations"][0]["physicalLocation"]["region"]["startLine"] == BARE_ROW
+    (invocation,) = run["invocations"]
+    assert not invocation["executionSuccessful"]
+    assert "broken%20file.py" in json.dumps(invocation)
+
+
+def test_a_clean_run(project):
+    assert project.run("check") == (0, "All checks passed!\n", "")
+    assert project.run("check", "--output-format", "json") == (0, "[]\n", "")
+
+
+def test_colour_changes_only_the_colour(bare, monkeypatch):
+    from rich.text import Text
+
+    plain = bare.run("check").out
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    coloured = bare.run("check").out
+    assert "\x1b[" in coloured
+    assert Text.from_ansi(coloured).plain.rstrip() == plain.rstrip()
+
+
+@pytest.mark.parametrize("flags", [*(["--output-format", each] for each in FORMATS), ["--diff"]])
+def test_users_text_stays_text(project, flags):
+    source = BARE.replace("](x)", "](x)  # \x1b[31m [bold]x[/bold] ##[error]x \u2028::error::x")
+    project.write({"::error::a\x1b[2J\n::warning::[red].py": source})
+    _, out, err = project.run("check", *flags)
+    assert "\x1b" not in out + err
+    assert "##[" not in out + err
+    commands = [line for line in (out + err).splitlines() if line.lstrip().startswith("::")]
+    assert len(commands) == ("github" in flags)
+
+
+def test_markup_is_not_rendered(project, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    project.write({"[red].py": BARE.replace("](x)", "](x)  # [/bold] :smile:")})
+    out = project.run("check").out
+    assert "[red].py" in out
+    assert "[/bold] :smile:" in out
+
+
+def test_statistics_name_the_guards_that_clear_most(project):
+    source = "def _a(x):\n    bump[(1,)](x)\n    bump[(1,)](x)\n\ndef _b(x):\n    bump[(1,)](x)\n\n"
+    source += "def both(x):\n    _a(x)\n    _b(x)\n\ndef one(x):\n    _b(x)\n"
+    project.write({"ops.py": KERNEL + source})
+    assert project.json("check", "--statistics") == [
+        {"code": "DG001", "name": "unguarded-launch", "count": 3, "fixable_count": 0},
+        {"entry_point": "ops.py: both", "reaches": 3, "clears": 2},
+        {"entry_point": "ops.py: one", "reaches": 1, "clears": 0},
+    ]
+    assert "     2        3  ops.py: both\n" in project.run("check", "--statistics").out
+
+
+def test_stdin_stands_in_for_the_named_file(project):
+    caller = "import torch\nfrom .ops import run\n\ndef f(x):\n    with torch.cuda.device_of(x):\n"
+    project.write(
+        {"lib/__init__.py": "", "lib/ops.py": "", "lib/api.py": caller + "        run(x)"}
+    )
+    project.feed(BARE.encode())
+    assert project.findings("-", "--stdin-filename", "lib/ops.py") == []
+    project.feed(BARE.encode())
+    assert project.findings("-", "--stdin-filename", "new.py") == [("new.py", BARE_ROW, "DG001")]
+
+
+def test_rule(project):
+    assert "DG007  device-bound-cache" in project.run("rule").out
+    assert project.run("rule", "dg002").out.startswith("# DG002")
+    assert project.run("rule", "DG900") == (2, "", "error: unknown rule code `DG900`\n")

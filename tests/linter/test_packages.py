@@ -1,0 +1,94 @@
+"""Facts come from the whole package, whichever files are named."""
+
+import os
+
+import pytest
+from linter_support import BARE, BARE_ROW, KERNEL
+
+HELPER = "import torch\n\ndef on(x):\n    return torch.cuda.device(x.device)\n"
+NO_HELPER = "import contextlib\n\ndef on(x):\n    return contextlib.nullcontext()\n"
+CALLER = "from {0}kernels import run\nfrom {0}scope import on\n\n"
+CALLER += "def entry(x):\n    with on(x):\n        run(x)\n"
+LAUNCH = ("lib/kernels.py", BARE_ROW, "DG001")
+
+
+@pytest.fixture
+def library(project):
+    files = {"__init__": "", "kernels": BARE, "scope": HELPER, "api": CALLER.format(".")}
+    project.write({f"lib/{name}.py": text for name, text in files.items()} | {"lib/other.py": ""})
+    return project
+
+
+def test_a_caller_in_another_file_clears_the_launch(library):
+    assert library.findings("lib/kernels.py") == []
+
+
+def test_strict_trusts_no_caller(library):
+    assert library.findings("--strict") == [LAUNCH]
+
+
+def test_a_guard_removed_from_a_caller_shows_when_the_caller_is_named(library):
+    library.write({"lib/api.py": "from .kernels import run\n\ndef entry(x):\n    run(x)\n"})
+    assert library.findings("lib/api.py") == [LAUNCH]
+    assert library.findings("lib/other.py") == []
+
+
+def test_a_guard_removed_from_a_helper_shows_when_the_helper_is_named(library):
+    library.write({"lib/scope.py": NO_HELPER})
+    assert library.findings("lib/scope.py") == [LAUNCH]
+
+
+def test_the_report_counts_the_callers(library):
+    library.write({"lib/bare.py": "from .kernels import run\n\ndef careless(x):\n    run(x)\n"})
+    assert library.json("check")[0]["notes"] == [
+        "way in: `careless` (has no caller in the package) -> `run`",
+        "1 of 2 callers are guarded; this one is not: `careless` at lib/bare.py:4",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("folder", "prefix", "is_regular"),
+    [
+        ("src/lib", "lib.", True),
+        ("src/lib", "lib.", False),
+        ("space/lib", "space.lib.", False),
+        ("lib", ".", False),
+        ("scripts", "", False),
+    ],
+)
+def test_layouts(project, folder, prefix, is_regular):
+    files = {"kernels": BARE, "scope": HELPER, "api": CALLER.format(prefix)}
+    files |= {"__init__": ""} if is_regular else {}
+    project.write({f"{folder}/{name}.py": text for name, text in files.items()})
+    assert project.findings(f"{folder}/kernels.py") == project.findings() == []
+
+
+def test_a_namespace_package_spans_its_folders(project):
+    caller = CALLER.format("space.low.")
+    project.write({"space/low/kernels.py": BARE, "space/low/scope.py": HELPER})
+    project.write({"space/high/api.py": caller})
+    assert project.findings("space/low/kernels.py") == []
+
+
+def test_import_cycles_and_symlink_loops_end(library):
+    library.write({"lib/a.py": "from .b import *\nfrom .b import k\n\ndef f(x, n):\n    k[n](x)\n"})
+    library.write({"lib/b.py": "from .a import *\nfrom .a import k\n"})
+    os.symlink(".", "lib/loop")
+    os.symlink("self.py", "lib/self.py")
+    assert library.run("check").status == 0
+
+
+def test_a_long_chain_of_callers(project):
+    chain = "".join(f"def f{n + 1}(x):\n    f{n}(x)\n" for n in range(2000))
+    top = "def top(x):\n    with torch.cuda.device(x.device):\n        f2000(x)\n"
+    source = KERNEL + "def f0(x):\n    bump[(1,)](x)\n" + chain
+    project.write({"open.py": source, "closed.py": source + top})
+    assert project.files() == ["open.py"]
+
+
+def test_list_gives_each_verdict_and_its_reason(library):
+    assert library.run("list").out == (
+        "lib/kernels.py:11:5: guarded-by-callers `bump` in `run`: "
+        "every way in is guarded: `entry` at lib/api.py:6\n"
+        "1 launch: 1 guarded-by-callers.\n"
+    )
