@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 from devguard import __version__
+from devguard.config import FORMATS
 from devguard.errors import DevguardError
 
 _COMMANDS = ("check", "list", "rule", "selftest")
@@ -23,10 +24,10 @@ def _comma_list(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
-def _add_file_options(parser: argparse.ArgumentParser, formats: list[str]) -> None:
+def _add_file_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]) -> None:
     add, either = parser.add_argument, argparse.BooleanOptionalAction
     add("paths", nargs="*", metavar="PATH", help="files or folders (default: .); - for stdin")
-    add("--output-format", choices=formats, default=formats[0])
+    add("--output-format", choices=formats)
     add("--strict", action=either, help="want a guard in the launching function itself")
     add("--stdin-filename", metavar="PATH", help="where the text on stdin belongs")
     for flag, what in (("--exclude", "skip these"), ("--extend-exclude", "skip these too")):
@@ -49,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     check = commands.add_parser("check", help="report findings", allow_abbrev=False)
-    _add_file_options(check, ["full", "concise", "json", "github", "sarif"])
+    _add_file_options(check, FORMATS)
     add = check.add_argument
     add("--fix", action="store_true", help="apply the safe fixes")
     add("--diff", action="store_true", help="show the fixes instead of applying them")
@@ -63,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-q", "--quiet", action="store_true", help="print findings and errors, but no summary")
 
     listing = commands.add_parser("list", help="show every launch with its verdict")
-    _add_file_options(listing, ["full", "concise", "json"])
+    _add_file_options(listing, FORMATS[:3])
     rule = commands.add_parser("rule", help="explain a rule, or list them all")
     rule.add_argument("code", nargs="?", metavar="CODE")
     commands.add_parser("selftest", help="run the two-GPU checks on this machine")

@@ -9,7 +9,7 @@ from typing import Any
 
 from devguard.baseline import DEFAULT_NAME, Baseline
 from devguard.cache import default_folder
-from devguard.config import Configs, check_codes
+from devguard.config import Config, Configs, check_codes
 from devguard.errors import DevguardError
 from devguard.findings import RULES, Problem
 from devguard.job import Job
@@ -49,10 +49,14 @@ def _job(args: Namespace) -> Job:
     return Job(workspace, args.paths or ["."], bar.close)
 
 
-def _baseline(args: Namespace, job: Job) -> Baseline | None:
+def _main_config(job: Job) -> Config:
+    """The first path's config decides what holds for the whole run."""
     first = os.path.abspath(next(iter(job.workspace.unsaved), job.paths[0]))
-    config = job.workspace.configs.of(first if os.path.isdir(first) else os.path.dirname(first))
-    file = args.baseline or config.baseline
+    return job.workspace.configs.of(first if os.path.isdir(first) else os.path.dirname(first))
+
+
+def _baseline(args: Namespace, job: Job) -> Baseline | None:
+    file = args.baseline or _main_config(job).baseline
     if args.write_baseline is not None:
         return Baseline(args.write_baseline or file or DEFAULT_NAME, must_exist=False)
     return Baseline(file, must_exist=True) if file else None
@@ -70,6 +74,7 @@ def check_command(args: Namespace) -> int:
     if target and (os.path.isdir(target) or target.endswith(".py")):  # `--write-baseline src/`
         args.paths, args.write_baseline = [*args.paths, target], ""
     job = _job(args)
+    args.output_format = args.output_format or _main_config(job).output_format
     baseline = _baseline(args, job)
     if baseline and args.write_baseline is not None:
         return _write_baseline(job, baseline, args)

@@ -11,6 +11,7 @@ import tomli
 from devguard.errors import DevguardError
 from devguard.findings import RULES
 
+FORMATS = ("full", "concise", "json", "github", "sarif")
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 FIX_GUARD = re.compile(rf"({_DOTTED}\.\w+)(?:\(tensor((?:\.\w+)*)\))?")
 
@@ -32,6 +33,7 @@ class Config:
     fix_guard: str = ""
     device_set_by_caller: tuple[str, ...] = ()
     baseline: str = ""
+    output_format: str = "full"
 
     @property
     def all_guards(self) -> tuple[str, ...]:
@@ -112,6 +114,8 @@ class Configs:
         # `--select` starts afresh; the other lists add to the config's.
         if "select" in flags:
             config = replace(config, ignore=(), extend_select=())
+        wanted = flags.get("extend_select", ())
+        config = replace(config, ignore=tuple(c for c in config.ignore if c not in wanted))
         for name in ("ignore", "extend_select", "extend_exclude"):
             flags[name] = getattr(config, name) + flags.get(name, ())
         return replace(config, **flags)
@@ -137,6 +141,8 @@ def _parse(table: object, path: str) -> Config:
     for name in config.guards + config.launchers:
         if not re.fullmatch(_DOTTED, name):
             raise DevguardError(f"{path}: `{name}` is not a dotted name")
+    if config.output_format not in FORMATS:
+        raise DevguardError(f"{path}: `output-format` must be one of {', '.join(FORMATS)}")
     if config.fix_guard and not FIX_GUARD.fullmatch(config.fix_guard):
         raise DevguardError(
             f"{path}: `fix-guard` must look like `package.guard` or `package.guard(tensor.device)`"

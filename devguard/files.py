@@ -3,6 +3,8 @@
 import os
 import re
 from contextlib import suppress
+from glob import escape, iglob
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from devguard.config import Configs
@@ -24,6 +26,7 @@ _TOOL_FOLDERS |= {
     ".venv",
     "venv",
 }
+_FILES_SAMPLED = 200
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 Ignores = tuple[
     tuple[str, "GitIgnoreSpec"], ...
@@ -44,6 +47,7 @@ class Files:
         self._configs = configs
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
         self._ignores: dict[str, Ignores] = {}
+        self._namespaces: dict[str, bool] = {}
         self._tops: dict[str, str | None] = {}
 
     def named(self, paths: list[str]) -> list[str]:
@@ -105,8 +109,9 @@ class Files:
             outer = () if is_top else self._ignores_in(parent)
             if _ignored(folder + "/", outer):
                 outer = ()  # only reached when named, and then its files are wanted
-            with suppress(OSError), open(os.path.join(folder, ".gitignore"), "rb") as file:
-                outer = ((folder, _patterns(file.read())), *outer)
+            for name in (".git/info/exclude",) * is_top + (".gitignore",):
+                with suppress(OSError), open(os.path.join(folder, name), "rb") as file:
+                    outer = (*_patterns(folder, file.read()), *outer)
             self._ignores[folder] = outer if self._configs.of(folder).respect_gitignore else ()
         return self._ignores[folder]
 
@@ -132,19 +137,9 @@ class Files:
         return top or folder, bool(top)
 
     def _is_namespace(self, folder: str) -> bool:
-        """A folder without `__init__.py` is a package if code in it imports it as one."""
-        key = folder + os.sep
-        if key not in self._tops:
-            name = re.escape(os.fsencode(os.path.basename(folder)))
-            self._tops[key], level, reported = None, [folder], len(self.problems)
-            for depth in range(1, 4):
-                imports = re.compile(rb"(?:from|import) +(?:%s\b|\.{%d}[\w ])" % (name, depth))
-                if any(_holds(imports, f) for each in level for f in self.listing(each)[0][:20]):
-                    self._tops[key] = None if name in (b"src", b"lib") and depth > 1 else folder
-                    break
-                level = [below for each in level for below in self.listing(each)[1]][:20]
-            del self.problems[reported:]
-        return bool(self._tops[key])
+        if folder not in self._namespaces:
+            self._namespaces[folder] = _is_imported_as_package(folder)
+        return self._namespaces[folder]
 
     def roots(self, top: str, is_package: bool) -> list[str]:
         """Where absolute imports are looked for."""
@@ -171,6 +166,17 @@ def _is_tool_folder(entry: os.DirEntry[str]) -> bool:
     return entry.name in _TOOL_FOLDERS and not _has_init(entry.path)
 
 
+def _is_imported_as_package(folder: str) -> bool:
+    """Whether code in a folder without `__init__.py` imports it, by name or relatively."""
+    name = re.escape(os.fsencode(os.path.basename(folder)))
+    for depth in range(1, 4):
+        imports = re.compile(rb"(?:from|import) +(?:%s\b|\.{%d}[\w ])" % (name, depth))
+        files = iglob(os.path.join(escape(folder), *["*"] * (depth - 1), "*.py"))
+        if any(_holds(imports, file) for file in islice(files, _FILES_SAMPLED)):
+            return True
+    return False
+
+
 def _holds(pattern: re.Pattern[bytes], path: str) -> bool:
     with suppress(OSError), open(path, "rb") as file:
         head = file.read(8192)
@@ -178,10 +184,13 @@ def _holds(pattern: re.Pattern[bytes], path: str) -> bool:
     return False
 
 
-def _patterns(data: bytes) -> "GitIgnoreSpec":
+def _patterns(folder: str, data: bytes) -> Ignores:
+    lines = data.decode("utf-8-sig", "surrogateescape").splitlines()
+    if not any(line.strip() and not line.startswith("#") for line in lines):
+        return ()
     from pathspec import GitIgnoreSpec
 
-    return GitIgnoreSpec.from_lines(data.decode("utf-8-sig", "surrogateescape").splitlines())
+    return ((folder, GitIgnoreSpec.from_lines(lines)),)
 
 
 def _ignored(path: str, ignores: Ignores) -> bool:

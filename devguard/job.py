@@ -87,7 +87,8 @@ class Job:
             written = [self._write(change) for change in self._changes(run, findings, baseline)]
             if any(written):
                 findings = self._run(group, run.project.knowledge()).findings(with_entry_points)
-            left += findings
+            declined = {problem.path for problem in self.problems}
+            left += [f._replace(fix=None) if f.path in declined else f for f in findings]
         return sorted(left, key=lambda finding: finding.order)
 
     def _write(self, change: "Change") -> bool:

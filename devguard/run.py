@@ -13,6 +13,7 @@ from devguard.errors import SourceError
 from devguard.findings import Finding, FunctionId, Listed, Problem
 from devguard.project import Project
 from devguard.report.safe import shown_path
+from devguard.summary import UNPARSED
 from devguard.suppressions import Suppressions
 from devguard.verdicts import Verdict
 
@@ -117,9 +118,19 @@ class Run:
         modules, files = [self.project.package.modules[p] for p in self.named], self.project.files
         launching = {m for m in modules if m.record.hits and m.record.hits.may_launch}
         is_small = sum(module.record.size for module in launching) <= MAX_BYTES_PARSED_WHOLE
+        edges = (edge for node in self._ways.nodes.values() for edge in node.edges)
+        callers = {
+            e.path: ("invalid syntax, in a caller of a launch", e.row)
+            for e in edges
+            if e.entry == UNPARSED
+        }
         for module in modules:
             path = module.path
-            if error := module.record.error or (path in files and files[path].error):
+            if (
+                error := module.record.error
+                or (path in files and files[path].error)
+                or callers.get(path)
+            ):
                 yield Problem(path, *error)
             elif module in launching and (is_small or len(launching) == 1):
                 try:

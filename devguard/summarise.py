@@ -6,6 +6,7 @@ from devguard.analysis.devices import Place
 from devguard.analysis.launches import Launch
 from devguard.analysis.package import Package
 from devguard.analysis.parsing import scopes_of
+from devguard.analysis.syntax.facts import Call
 from devguard.analysis.syntax.seeds import SUPPRESSION
 from devguard.analysis.values import Definition
 from devguard.checks import CHECKS
@@ -62,8 +63,15 @@ class Summariser:
         devices, frame = self._analysis.devices, launch.function.frame
         if not devices.makes_its_own(frame):
             return ""
-        places = {origin.place for origin in devices.launched(launch.call, frame)} - {Place.HOST}
-        if not places or Place.GIVEN in places:
+        origins = devices.launched(launch.call, frame)
+        places = {origin.place for origin in origins} - {Place.HOST}
+        made_in = {c for o in origins if isinstance(o.term, Call) for c in o.term.where.contexts}
+        left = [c for c in made_in if c not in launch.call.where.contexts]
+        if (
+            not places
+            or Place.GIVEN in places
+            or any(self._analysis.contexts.entering(c, frame).decides for c in left)
+        ):
             return ""
         return "fixed" if Place.FIXED in places else "current"
 

@@ -44,6 +44,7 @@ class Effect(NamedTuple):
 
 
 NO_EFFECT = Effect()
+UNPARSED = "is named by code that cannot be parsed"
 BY_ENGINE = Effect(Kind.GUARD, written="the autograd engine")
 
 

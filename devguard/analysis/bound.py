@@ -22,6 +22,7 @@ from devguard.analysis.syntax.facts import (
     walk,
 )
 from devguard.analysis.values import Frame, Function
+from devguard.summary import Kind
 
 _LEAVES_THE_DEVICE = frozenset(
     ("cpu", "item", "tolist", "numpy", "all", "any", "equal", "allclose")
@@ -49,7 +50,13 @@ def device_bound(analysis: Analysis, value: Term, frame: Frame) -> Iterator[Boun
             inner = (term.base,)
         elif isinstance(term, Call) and last_name(term) not in _LEAVES_THE_DEVICE | _SIZES:
             found = list(_made_by(analysis, term, frame))
-            yield from found
+            guards = [
+                c
+                for c in term.where.contexts
+                if found and analysis.contexts.entering(c, frame).kind is Kind.GUARD
+            ]
+            selectors = [param for guard in guards for param in _params(guard)]
+            yield from (Bound(what, chosen_by or selectors) for what, chosen_by in found)
             inner = () if found else _passed_through(analysis, term, frame)
         stack += [each for each in inner if each not in seen]
         seen.update(inner)

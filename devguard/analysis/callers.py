@@ -16,7 +16,7 @@ from devguard.analysis.syntax.references import Reference, inner_word
 from devguard.analysis.syntax.sketch import Mention
 from devguard.analysis.targets import Target
 from devguard.analysis.values import Class, Definition, Function, Instance, Value
-from devguard.summary import BY_ENGINE, NO_EFFECT, Edge, Effect, Kind
+from devguard.summary import BY_ENGINE, NO_EFFECT, UNPARSED, Edge, Effect, Kind
 
 _OWN_TENSORS = Effect(Kind.GUARD, written="tensors made on the current device")
 
@@ -93,6 +93,9 @@ class _Search:
     ) -> Iterator[Edge]:
         words, exported_by = reach(self.package, module, name, among)
         self._search(words)
+        for user in self.package.with_word("imported", name) if among is None else ():
+            if error := user.outline.error:
+                yield Edge(user.path, error[1], entry=UNPARSED)
         if exported_by and (self.target.is_public or not self.function.owner):
             yield Edge(exported_by.path, entry="is exported")
 
@@ -141,9 +144,7 @@ class _Search:
             values = self._on_self(holder.owner, holder, mention)
         elif not on_self and (parts[0] == word or is_global(module, parts[0])):
             values = self.resolver.values(holder.term_for(mention.chain), holder.frame)
-        if self.target.is_run_by(
-            values, parts[-1], holder if on_self and len(parts) == 2 else None
-        ):
+        if self.target.is_run_by(values, parts[-1], holder, on_self and len(parts) == 2):
             is_plain = mention.chain.called and not mention.in_inner_scope
             if (
                 holder.kind == "top"
@@ -180,39 +181,37 @@ class _Search:
     ) -> Iterator[Edge]:
         """A mention of the method's class or of an instance: what becomes of that?"""
         target, module, called = self.target, holder.module, mention.chain.called
-        spelled = "." + self.function.name
+        spelled = f".{self.function.name}"
         if holder.kind == "top":
-            is_wanted = is_class or not called
-        elif target.is_autograd or (target.is_unique and not target.is_implicit):
-            is_wanted = False
-        elif not (is_class and called):
-            is_wanted = module.contains(holder.unit, spelled + "(")
-            is_wanted = (
-                is_wanted or target.runs_with_instance
-            ) and self.tools.classes.guard_is_near(holder)
-        elif target.runs_with_instance or module.contains(-1, spelled):
-            is_wanted = self.tools.classes.guard_is_near(holder)
-            if not is_wanted:
-                yield Edge(module.path, mention.row, entry="is called on an instance made")
-        else:
-            is_wanted = False
-        if is_wanted:
+            if is_class or not called:
+                yield from self._from_parse(module, holder.unit, word)
+            return
+        if target.is_autograd or (target.is_unique and not target.is_implicit):
+            return  # every call spells it out, and is found that way
+        is_made, is_called = is_class and called, module.contains(holder.unit, spelled + "(")
+        if not (
+            is_called or target.runs_with_instance or (is_made and module.contains(-1, spelled))
+        ):
+            return
+        if self.exact or self.tools.classes.guard_is_near(holder):
             yield from self._from_parse(module, holder.unit, word)
             yield from self._from_parse(module, holder.unit, self.function.name)
+        elif is_made or is_called:
+            yield Edge(module.path, mention.row, entry="is called on an instance")
 
     def _from_parse(self, module: Module, unit: int, word: str) -> Iterator[Edge]:
         if (module, unit, word) in self.parsed:
             return
         self.parsed.add((module, unit, word))
         if error := scopes_of(module, unit)[0].error:
-            yield Edge(module.path, error[1], entry="is named by code that cannot be parsed")
+            yield Edge(module.path, error[1], entry=UNPARSED)
         for reference in references_in(module, unit, word):
             if reference.is_result and not self.function.owner:
                 continue
             holder, term = Definition.of(module, unit, reference.scope), reference.term
             values = self.resolver.values(term, holder.frame)
             on_self = isinstance(term, Attr) and last_name(term.base) in ("self", "cls")
-            runs = self.target.is_run_by(values, last_name(term), holder if on_self else None)
+            runs = self.target.is_run_by(values, last_name(term), holder, on_self)
             if reference.role == "called":
                 if runs and isinstance(reference.site, Call):
                     yield self._call(reference.site, holder)
@@ -243,7 +242,8 @@ class _Search:
             ):
                 self._follow_attribute(owner, name.name)
                 return
-        if not runs and not (self.target.is_implicit and self.target.is_public):
+        is_callable = self.target.is_implicit and self.function.name != "__init__"
+        if not runs and not is_callable:
             return
         effect = NO_EFFECT
         if reference.role == "passed" and isinstance(site, Call):

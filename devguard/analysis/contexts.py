@@ -9,6 +9,8 @@ from devguard.analysis.resolver import Resolver, placed
 from devguard.analysis.syntax.facts import (
     Attr,
     Call,
+    Choice,
+    Const,
     Local,
     Param,
     Term,
@@ -31,6 +33,7 @@ from devguard.analysis.values import (
 )
 from devguard.summary import NO_EFFECT, Effect, Kind
 
+_SKIPPED = "is skipped on a condition other than the device"
 END = 1 << 60  # an offset past every call
 
 
@@ -40,7 +43,7 @@ class Contexts:
         self._devices = devices
         self._packs = resolver.packs
         self._switch_words = self._packs.words("set-device", "set-stream")
-        self._switch_words |= {"enter_context", "__enter__", "__exit__"}
+        self._switch_words |= {"enter_context", "__enter__", "__exit__", "close"}
         self._switch_words |= resolver.package.setters
 
     def at(self, where: Where, offset: int, frame: Frame) -> Effect:
@@ -73,6 +76,9 @@ class Contexts:
         """What an earlier call still does for code at `where`."""
         name = last_name(call)
         ended = [each for each in call.where.contexts if each not in where.contexts]
+        if name == "close":
+            is_stack = "ExitStack" in map(last_name, walk(call.func))
+            return Effect(Kind.IDLE) if is_stack else NO_EFFECT
         if name == "enter_context":
             effect = self.entering(call.args[0], frame) if call.args and not ended else NO_EFFECT
         elif name in ("__enter__", "__exit__") and isinstance(call.func, Attr):
@@ -123,7 +129,7 @@ class Contexts:
             if not others:
                 return guards[0]._replace(subjects=subjects)
         wrong = [effect for effect, _ in others if effect.why]
-        skipped = Effect(why="is skipped on a condition other than the device") if guards else None
+        skipped = Effect(why=_SKIPPED) if guards else None
         return wrong[0] if wrong else skipped or NO_EFFECT
 
     @tracked(NO_EFFECT)
@@ -146,6 +152,8 @@ class Contexts:
             return self._enter_instance(value)
         if not isinstance(value, Result) or isinstance(value.callee, Result):
             return NO_EFFECT
+        if value.name.endswith("ExitStack") and value.frame.site:  # filled by a helper
+            return self._on_return(value.frame)
         if not isinstance(value.callee, Function):
             return self._enter_known(self._packs.roles(value.name), value.call, value.frame)
         if value.frame.depth > 6:
@@ -189,6 +197,12 @@ class Contexts:
             if self._is_tensor(argument, frame):
                 return Effect(Kind.IDLE, "is given a tensor, not its device, and so does nothing")
             places = self._devices.places(argument, frame)
+            if (
+                Place.GIVEN in places
+                and Place.CURRENT in places
+                and self._opts_out(argument, call, frame)
+            ):
+                return Effect(why=_SKIPPED)
         elif argument and "tensor-guards" in roles:
             places = self._devices.tensor_places(argument, frame)
         elif argument and "stream-guards" in roles:
@@ -196,6 +210,14 @@ class Contexts:
         else:
             return NO_EFFECT
         return self._selecting(places, call, frame)
+
+    def _opts_out(self, argument: Term, call: Call, frame: Frame) -> bool:
+        """`x.device if flag else -1`, where the flag has nothing to do with the device."""
+        choice, excuses = bare(argument), Excuses(self._resolver, _subjects(call, frame))
+        return isinstance(choice, Choice) and any(
+            isinstance(bare(arm), Const) and path and not excuses.of(placed(path, frame))
+            for path, arm in choice.arms
+        )
 
     def _any_places(self, argument: Term, frame: Frame) -> set[Place]:
         places = self._devices.places(argument, frame)

@@ -104,7 +104,12 @@ class Launches:
         if "grid" in call.keywords and not (isinstance(warmup, Const) and warmup.value):
             if warmup or self.is_kernel(base, function.frame):
                 yield Launch(function, call, spelling(base))
-        elif any(last_name(term) == "packed_metadata" for term in walk(call)):
+        elif "packed_metadata" in map(last_name, walk(call)) or any(
+            map(
+                self.is_compiled,
+                self.resolver.values(base, function.frame) if isinstance(bare(base), Call) else (),
+            )
+        ):
             spread = any(isinstance(arg, Op) and arg.name == "star" for arg in call.args[:4])
             stream = None if spread else call.argument(_COMPILED_RUN_STREAM)
             yield Launch(function, call, spelling(base), stream)
@@ -119,11 +124,11 @@ class Launches:
         known = self.is_kernel(index.base, frame)
         if known is None and not shaped and isinstance(bare(index.base), Param):
             known = any(
-                self.is_kernel(index.base, each) for each in self._calls_of(frame.definition)
+                self.is_kernel(index.base, each) for each in self.calls_of(frame.definition)
             )
         return shaped and (call is None or bool(call.arguments)) if known is None else known
 
-    def _calls_of(self, function: Definition) -> Iterator[Frame]:
+    def calls_of(self, function: Definition) -> Iterator[Frame]:
         """The function as its own file calls it, to see what a parameter holds."""
         module = function.module
         for unit in dict.fromkeys(each.unit for each in module.mentions(function.name)):
@@ -169,12 +174,15 @@ class Launches:
             if self.may_carry(call.func, function.module):
                 for value in self.resolver.values(call.func, function.frame):
                     if self.launches_when_called(value):
-                        position = self._packs.stream_arguments.get(
-                            value.name.rpartition(".")[2], -1
-                        )
-                        stream = call.argument(position, "stream", "hStream")
+                        stream = self._stream_of(call, value.name.rpartition(".")[2])
                         yield Launch(function, call, spelling(call.func), stream, is_on_grid=False)
                         break
+
+    def _stream_of(self, call: Call, launcher: str) -> Term | None:
+        """Counted from the end, since the sizes before it are often spread with `*`."""
+        from_end = self._packs.stream_arguments.get(launcher)
+        position = len(call.arguments) + from_end if from_end else -1
+        return call.argument(position, "stream", "hStream")
 
     def may_carry(self, term: Term, module: Module) -> bool:
         imports = module.outline.imports

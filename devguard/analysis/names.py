@@ -3,9 +3,9 @@
 import builtins
 from collections.abc import Iterator
 
-from devguard.analysis.module import Module
+from devguard.analysis.module import Module, remembered
 from devguard.analysis.package import Package, star_exports
-from devguard.analysis.syntax.facts import Free, Imported, Term
+from devguard.analysis.syntax.facts import Attr, Free, Imported, Term, spelling
 from devguard.analysis.syntax.outline import NO_CLASS
 from devguard.analysis.values import (
     ANYTHING,
@@ -83,11 +83,17 @@ def member(module: Module, owner: int, name: str, before: int = -1) -> list[Bind
             return [defined(Definition.of(module, index, 1))]
         top = Definition.of(module, index, 0)
         if kind == "import":
-            entry = next(each for each in outline.imports[name] if each.unit == index)
-            return [(Imported(entry.module, entry.name), top.frame)]
+            return [(_import_term(module, index, name), top.frame)]
         if name in top.scope.names:
             return [(top.scope.names[name], top.frame)]
     return []
+
+
+@remembered
+def _import_term(module: Module, unit: int, name: str) -> Imported:
+    """Always the same term, so that a cycle of imports is seen to be one."""
+    entry = next(each for each in module.outline.imports[name] if each.unit == unit)
+    return Imported(entry.module, entry.name)
 
 
 def _starred(package: Package, module: Module, name: str, seen: set[Module]) -> list[Binding]:
@@ -120,3 +126,14 @@ def in_namespace(package: Package, location: str, name: str) -> list[Binding]:
         return [Namespace(submodule)]
     # A compiled extension, or a name that a module's `__getattr__` makes up.
     return [Outside(f"{package.dotted(location)}.{name}", ANYTHING)]
+
+
+def configured(package: Package, term: Attr, frame: Frame) -> str:
+    """The name that the config gives to something like `library.function`, if it does."""
+    if not package.packs.configured or not isinstance(term.base, Free | Attr):
+        return ""
+    dotted = f"{package.dotted(frame.definition.module.path)}.{spelling(term)}"
+    if isinstance(term.base, Free):
+        home, name = package.binder(frame.definition.module, term.base.name)
+        dotted = f"{package.dotted(home.path)}.{name}.{term.name}"
+    return dotted if package.packs.is_configured(dotted) else ""

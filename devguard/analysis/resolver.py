@@ -93,6 +93,8 @@ class Resolver:
         if isinstance(term, Local):
             return self.options(term.value, frame)
         if isinstance(term, Attr):
+            if dotted := names.configured(self.package, term, frame):
+                return [(Outside(dotted), ())]
             return [
                 (value, tests + more)
                 for base, tests in self.options(term.base, frame)

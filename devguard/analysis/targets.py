@@ -24,6 +24,11 @@ class Target:
         self.is_unique = (
             "_" in name.strip("_") and len(resolver.package.with_word("defined", name)) == 1
         )
+        self._is_alone_in_file = (
+            bool(owner)
+            and not self.is_implicit
+            and function.module.source.masked.count(f"def {name}(") == 1
+        )
 
     def is_held_by(self, value: Value) -> bool:
         """Whether the value is a class that has the method, or an instance of one."""
@@ -31,8 +36,8 @@ class Target:
             value, Class | Instance
         ) and self.function.owner in self._classes.ancestors(value.definition)
 
-    def is_run_by(self, values: list[Value], name: str, self_of: Definition | None) -> bool:
-        """`values` are what `a.name` may be. For `self.name`, `self_of` is the method it is in."""
+    def is_run_by(self, values: list[Value], name: str, holder: Definition, on_self: bool) -> bool:
+        """`values` are what `a.name`, written in `holder`, may be."""
         function = self.function
         for value in values:
             if isinstance(value, Function) and value.definition is function:
@@ -43,6 +48,7 @@ class Target:
                 return True
         if name != function.name:
             return False
-        if self_of and self_of.owner and function.owner:  # a base class calls its override
-            return self_of.owner in self._ancestors or (self.is_unique and not values)
-        return self.is_unique and all(isinstance(v, Outside) and v.name[0] == "?" for v in values)
+        if on_self and holder.owner and function.owner:  # a base class calls its override
+            return holder.owner in self._ancestors or (self.is_unique and not values)
+        is_alone = self.is_unique or (holder.module is function.module and self._is_alone_in_file)
+        return is_alone and all(isinstance(v, Outside) and v.name[0] == "?" for v in values)

@@ -28,6 +28,7 @@ from devguard.findings import Finding
 _DEVICE_WORD = re.compile(
     r"device|(?:^|_)(?:dev|gpu|rank|ordinal|ctx|context|stream)(?:$|_)|^id$|data_ptr", re.I
 )
+_KEEPS = frozenset(("str", "int", "repr", "hash", "tuple", "device", "format"))
 _SAYS_NO_DEVICE = frozenset(("type", "dtype", "shape", "size", "numel", "stride", "ndim", "dim"))
 
 
@@ -37,7 +38,7 @@ def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
         if function.kind != "def" or module.contains(function.unit, "symm_mem", " dist."):
             continue
         for kept in caches(function):
-            if _is_shared(kept) and not _knows_the_device(analysis, kept, function):
+            if _is_shared(kept, function) and not _knows_the_device(analysis, kept, function):
                 for what, chosen_by in device_bound(analysis, kept.value, function.frame):
                     if not _is_covered(kept, chosen_by):
                         yield _finding(function, function.span(kept.store), kept.name, what)
@@ -50,10 +51,10 @@ def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
                         yield _finding(function, span, function.name, what)
 
 
-def _is_shared(kept: Kept) -> bool:
+def _is_shared(kept: Kept, function: Definition) -> bool:
     """An object's attribute is its own state, unless it is called a cache and has keys."""
     holder = kept.holder
-    if not isinstance(holder, Attr) or last_name(holder.base) in ("cls", "type"):
+    if not isinstance(holder, Attr) or last_name(holder.base) in ("cls", "type", function.name):
         return True
     if kept.on_instance or (kept.keys and isinstance(holder.base, Free)):
         return bool(kept.keys and CACHE_NAME.search(holder.name))
@@ -94,7 +95,7 @@ def _is_property(term: Term) -> bool:
     return last_name(term).endswith(("capability", "properties", "device_name", "device_type"))
 
 
-def _parts(term: Term) -> Iterator[Term]:
+def _parts(term: Term, into_calls: bool = True) -> Iterator[Term]:
     """What the value is built from. A tensor's shape or dtype, or a device's type, ends a trail."""
     seen, stack = set(), [term]
     while stack:
@@ -102,14 +103,15 @@ def _parts(term: Term) -> Iterator[Term]:
         if term not in seen and not (isinstance(term, Attr) and term.name in _SAYS_NO_DEVICE):
             seen.add(term)
             yield term
-            stack += () if _is_property(term) else children(term)
+            is_opaque = isinstance(term, Call) and not into_calls and last_name(term) not in _KEEPS
+            stack += () if is_opaque or _is_property(term) else children(term)
 
 
 def _is_covered(kept: Kept, chosen_by: list[Param]) -> bool:
     """The device comes from something in the key, or from the object that holds the cache."""
     if kept.on_instance and any(param.position == 0 for param in chosen_by):
         return True
-    in_key = {bare(part) for key in kept.keys for part in _parts(key)}
+    in_key = {bare(part) for key in kept.keys for part in _parts(key, into_calls=False)}
     return bool(chosen_by) and in_key.issuperset(chosen_by)
 
 

@@ -65,6 +65,9 @@ def _problem(
         return ""
     if function.name in ("__enter__", "__aenter__") and function.owner:
         return _on_exit(analysis, function.owner, role)
+    callbacks = [each for each in function.scope.calls if last_name(each) == "callback"]
+    if any(each.args and last_name(each.args[0]) == last_name(call) for each in callbacks):
+        return ""  # an `ExitStack` puts it back
     later = [each for each in calls if each.at > call.at]
     final = [each for each in later if each.where.finally_of]
     if any(_may_restore(analysis, function, role, each, after=call) for each in final):
@@ -101,6 +104,8 @@ def _may_restore(
     if reads := _reads(analysis, function, role, argument):
         own = [read for read in reads if read in function.scope.calls]
         return not own or (after is not None and any(read.at < after.at for read in own))
+    if after and spelling(argument) == spelling(after.arguments[0]):
+        return False
     if role == "set-device":
         return Place.FIXED not in analysis.devices.places(argument, frame)
     return not {"default-stream", "new-stream"} & analysis.resolver.roles(argument, frame)

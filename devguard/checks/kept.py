@@ -10,6 +10,7 @@ from devguard.analysis.syntax.facts import (
     Const,
     Free,
     Index,
+    Items,
     Op,
     Param,
     Store,
@@ -53,7 +54,8 @@ def kept_values(function: Definition) -> list[Kept]:
         while isinstance(root, Attr):
             root = bare(root.base)
         is_own = isinstance(root, Param | Call) and last_name(root) in ("self", "cls", "type")
-        if is_own or (isinstance(root, Free) and not _is_closed_over(root, function)):
+        is_default = isinstance(root, Param) and isinstance(root.default, Items)  # `cache={}`
+        if is_own or is_default or (isinstance(root, Free) and not _is_closed_over(root, function)):
             found.append(Kept(store, holder, keys, value, last_name(root) == "self"))
     return found
 

@@ -8,100 +8,115 @@ from devguard.analysis.launches import Launch
 from devguard.analysis.module import Module
 from devguard.analysis.resolver import is_none
 from devguard.analysis.streams import stream_sources
-from devguard.analysis.syntax.facts import Call, Const, Term, bare, last_name
-from devguard.analysis.values import Definition, Plain, Result, Value
+from devguard.analysis.syntax.facts import Call, Const, Param, Term, bare, last_name, walk
+from devguard.analysis.values import Definition, Frame, Function, Placed, Plain, Result, Value
 from devguard.findings import Finding
 
-_ADVICE = "use the stream from `torch.cuda.current_stream(tensor.device)`"
+_NULL_HANDLES = ("CU_STREAM_LEGACY", "cudaStreamLegacy", "c_void_p", "CUstream")
 
 
 def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
     for launch in analysis.launches(module):
-        frame = launch.function.frame
-        for term in _streams(analysis, launch):
+        for term, frame in _streams(analysis, launch):
             sources = list(stream_sources(analysis.resolver, term, frame))
-            is_default = launch.is_on_grid and all(map(is_none, sources))  # Triton's "current"
-            if term is launch.stream and all(map(_is_null, sources)) and not is_default and sources:
-                yield _finding(launch, launch.function, launch.call, "the null stream", False)
-            for read in sources:
-                if isinstance(read, Result) and (problem := _problem(analysis, launch, read, term)):
-                    yield _finding(launch, read.frame.definition, read.call, *problem)
+            # To a compiled Triton kernel, None means the current stream.
+            is_current = launch.is_on_grid and all(map(is_none, sources))
+            if term is launch.stream and sources and all(map(_is_null, sources)) and not is_current:
+                yield _finding(launch, launch.function, launch.call, "the null stream")
+            for source in sources:
+                if isinstance(source, Result):
+                    yield from _judge_read(analysis, launch, source, _outermost(frame))
 
 
-def _streams(analysis: Analysis, launch: Launch) -> list[Term]:
+def _streams(analysis: Analysis, launch: Launch) -> list[Placed]:
     """The stream that the launch names, or else the one that its function has entered."""
+    function, frame = launch.function, launch.function.frame
     if launch.stream:
-        return [launch.stream]
-    frame = launch.function.frame
-    switches = [c for c in analysis.contexts.switches(launch.function) if c.at < launch.call.at]
+        is_given = any(isinstance(term, Param) for term in walk(launch.stream))
+        calls = analysis.finder.calls_of(function) if is_given else ()
+        return [(launch.stream, each) for each in (frame, *calls)]
+    switches = [call for call in analysis.contexts.switches(function) if call.at < launch.call.at]
     for context in reversed([*switches, *launch.call.where.contexts]):
-        if isinstance(call := bare(context), Call) and "stream" in last_name(call).lower():
-            roles = analysis.resolver.roles(call.func, frame)
-            if roles & {"stream-guards", "set-stream"}:
-                return list(call.arguments[:1])
-            if "default-stream" in roles:
-                return [call]
+        if entered := _entered(analysis, context, frame):
+            return entered
     # A launcher from the config, such as a ctypes function, takes its stream anywhere.
-    is_listed = analysis.packs.configured and not launch.is_on_grid
-    return [t for t in launch.call.arguments if "stream" in _words(t)] if is_listed else []
+    named = [
+        t
+        for t in launch.call.arguments
+        if "stream" in f"{last_name(t)} {last_name(bare(t))}".lower()
+    ]
+    return [(term, frame) for term in named if not launch.is_on_grid]
 
 
-def _words(term: Term) -> str:
-    return f"{last_name(term)} {last_name(bare(term))}".lower()
+def _entered(analysis: Analysis, context: Term, frame: Frame) -> list[Placed]:
+    found: list[Placed] = []
+    for value in analysis.resolver.values(context, frame):
+        if not isinstance(value, Result):
+            continue
+        roles = analysis.packs.roles(value.name)
+        if roles & {"stream-guards", "set-stream"}:
+            found += [(stream, value.frame) for stream in value.call.arguments[:1]]
+        elif "default-stream" in roles:
+            found.append((value.call, value.frame))
+        elif isinstance(value.callee, Function) and frame.depth < 3:  # a `contextmanager`
+            inner = analysis.resolver.enter(value.callee, value.call, value.frame)
+            contexts = [c for where, _, _ in inner.definition.scope.yields for c in where.contexts]
+            found += [each for context in contexts for each in _entered(analysis, context, inner)]
+    return found
 
 
 def _is_null(value: Value) -> bool:
     if isinstance(value, Plain):
         return isinstance(value.term, Const) and value.term.value in (0, None)
-    return value.name.endswith(("CU_STREAM_LEGACY", "cudaStreamLegacy", "c_void_p", "CUstream"))
+    return value.name.endswith(_NULL_HANDLES)
 
 
-def _problem(
-    analysis: Analysis, launch: Launch, read: Result, term: Term
-) -> tuple[str, bool] | None:
-    roles = analysis.packs.roles(read.name)
-    if "default-stream" in roles:
-        return None if _waits_for_caller(launch.function) else ("the default stream", False)
-    if "current-stream" not in roles:
-        return None
-    # Follow a helper's read out to the call that the launching function makes.
-    call, frame, guarded = read.call, read.frame, False
+def _outermost(frame: Frame) -> Definition:
     while frame.site:
-        guarded |= analysis.contexts.at(call.where, call.at, frame).decides
-        call, frame = frame.site
+        frame = frame.site[1]
+    return frame.definition
+
+
+def _judge_read(
+    analysis: Analysis, launch: Launch, read: Result, user: Definition
+) -> Iterator[Finding]:
+    """`user` is the function whose call leads both to the read and to the launch."""
+    roles, reader = analysis.packs.roles(read.name), read.frame.definition
+    if "default-stream" in roles:
+        calls = [*launch.function.scope.calls, *reader.scope.calls]
+        if not any(last_name(call) in ("wait_stream", "wait_event") for call in calls):
+            yield _finding(launch, reader, read.call, "the default stream")
+    # A stream that was read in some other call and kept is DG006's concern.
+    if "current-stream" not in roles or _outermost(read.frame) is not user:
+        return
+    origins = analysis.devices.launched(launch.call, launch.function.frame)
+    if origins and not any(origin.place is Place.GIVEN for origin in origins):
+        return
     device = read.call.argument(0, "device", "device_index")
     places = analysis.devices.places(device, read.frame) if device else {Place.CURRENT}
-    if frame.definition is not launch.function:
-        return None  # read earlier and kept, which is DG006
-    if places == {Place.FIXED} and _has_callers_tensors(analysis, launch):
-        return "a fixed device's stream", False
-    exposed = (
-        places == {Place.CURRENT}
-        and not guarded
-        and not analysis.effect_at(call, launch.function).decides
-    )
-    if exposed and _has_callers_tensors(analysis, launch):
-        return "the current device's stream, which may not be the tensors'", True
-    return None
+    if places == {Place.FIXED}:
+        yield _finding(launch, reader, read.call, "a fixed device's stream")
+    elif places == {Place.CURRENT} and not _is_guarded(analysis, read.call, read.frame):
+        stream = "the current device's stream, which may not be the tensors'"
+        finding = _finding(launch, reader, read.call, stream)
+        yield finding._replace(needs_two_gpus=True, unless_guarded=user.id)
 
 
-def _waits_for_caller(function: Definition) -> bool:
-    return any(last_name(call) in ("wait_stream", "wait_event") for call in function.scope.calls)
+def _is_guarded(analysis: Analysis, call: Call, frame: Frame) -> bool:
+    while frame.site:
+        if analysis.contexts.at(call.where, call.at, frame).decides:
+            return True
+        call, frame = frame.site
+    return analysis.effect_at(call, frame.definition).decides
 
 
-def _has_callers_tensors(analysis: Analysis, launch: Launch) -> bool:
-    origins = analysis.devices.launched(launch.call, launch.function.frame)
-    return not origins or any(origin.place is Place.GIVEN for origin in origins)
-
-
-def _finding(launch: Launch, function: Definition, call: Call, stream: str, two: bool) -> Finding:
+def _finding(launch: Launch, function: Definition, call: Call, stream: str) -> Finding:
     return Finding(
         "DG005",
         function.id,
         function.span(call),
         f"`{launch.kernel}` is launched on {stream}",
-        _ADVICE,
+        "use the stream from `torch.cuda.current_stream(tensor.device)`",
         launch.kernel,
-        needs_two_gpus=two,
-        unless_guarded=launch.function.id if two else None,
+        needs_two_gpus=False,
     )

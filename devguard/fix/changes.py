@@ -31,79 +31,96 @@ class Change(NamedTuple):
 
 
 def plan_changes(project: Project, findings: list[Finding]) -> tuple[list[Change], list[Problem]]:
+    """The changes, and the fixes that had to be declined."""
     by_path: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         by_path[finding.path].append(finding)
     choice = GuardChoice(project)
 
-    def plan(path: str) -> Change | Problem:
+    def plan(path: str) -> tuple[Change | None, list[Problem]]:
+        editor = FileEditor(project.package.modules[path], choice)
         try:
-            return _change(project.package.modules[path], by_path[path], choice)
+            return editor.change(by_path[path]), editor.declined
         except SourceError as error:
-            return Problem(path, error.cause, error.row, is_fatal=False)
+            return None, [Problem(path, error.cause, error.row, is_fatal=False)]
 
     made = [result for _, result in share(list(by_path), plan)]
-    return [m for m in made if isinstance(m, Change)], [m for m in made if isinstance(m, Problem)]
+    return [c for c, _ in made if c], [problem for _, declined in made for problem in declined]
 
 
-def _change(module: Module, findings: list[Finding], choice: GuardChoice) -> Change:
-    before = module.read()
-    # `splitlines` on bytes knows CR line ends, and no others that Python does not.
-    encoding, _ = tokenize.detect_encoding(iter([*before.splitlines(True)[:2], b""]).__next__)
-    text = before.decode(encoding)
-    if text.encode(encoding) != before:
-        raise SourceError(f"not fixed: writing it as {encoding} would change other bytes")
-    try:
-        after = _edited(module, _LINE.findall(text), findings, choice).encode(encoding)
-    except UnicodeError:
-        raise SourceError(f"not fixed: {encoding} cannot spell the guard's name") from None
-    return Change(module.path, before, after, len(findings))
+class FileEditor:
+    def __init__(self, module: Module, choice: GuardChoice) -> None:
+        self.declined: list[Problem] = []
+        self._module = module
+        self._choice = choice
+        self._fixed = 0
 
+    def change(self, findings: list[Finding]) -> Change | None:
+        before = self._module.read()
+        # `splitlines` on bytes knows CR line ends, and no others that Python does not.
+        encoding, _ = tokenize.detect_encoding(iter([*before.splitlines(True)[:2], b""]).__next__)
+        text = before.decode(encoding)
+        if text.encode(encoding) != before:
+            raise SourceError(f"not fixed: writing it as {encoding} would change other bytes")
+        try:
+            after = self._edited(_LINE.findall(text), findings).encode(encoding)
+        except UnicodeError:
+            raise SourceError(f"not fixed: {encoding} cannot spell the guard's name") from None
+        return Change(self._module.path, before, after, self._fixed) if self._fixed else None
 
-def _edited(module: Module, lines: list[str], findings: list[Finding], choice: GuardChoice) -> str:
-    source = module.source
-    newline = lines[0][len(lines[0].rstrip("\r\n")) :] or "\n"
-    first_indent = _FIRST_INDENT.search(source.masked)
-    step = first_indent[1] if first_indent else "    "
-    starts = [source.row(unit.start) - 1 for unit in module.outline.units] + [len(lines)]
-    by_unit: dict[int, list[Finding]] = defaultdict(list)
-    for finding in findings:
-        by_unit[bisect_right(starts, finding.span.row - 1) - 1].append(finding)
-    editors = {
-        i: UnitEditor(lines[starts[i] : starts[i + 1]], starts[i] + 1, step, newline)
-        for i in by_unit
-    }
-    guarded = {
-        i: (editors[i], each)
-        for i, each in by_unit.items()
-        if any(f.fix and f.fix.action == "guard" for f in each)
-    }
-    guard = _usable_guard(module, choice, guarded) if guarded else None
-    for index, editor in editors.items():
-        lines[starts[index] : starts[index + 1]] = editor.apply(by_unit[index], guard)
-    if guard and guard.import_line:
-        row, gap = import_position(module, guard.import_line, min(guarded))
-        lines.insert(row, guard.import_line + newline * (1 + gap))
-    text = "".join(lines)
-    _check_whole(module, text, added=int(bool(guard and guard.import_line)))
-    return text
+    def _edited(self, lines: list[str], findings: list[Finding]) -> str:
+        """A unit that cannot be fixed is left as it is, and the others go ahead."""
+        module, source = self._module, self._module.source
+        newline = lines[0][len(lines[0].rstrip("\r\n")) :] or "\n"
+        step = found[1] if (found := _FIRST_INDENT.search(source.masked)) else "    "
+        starts = [source.row(unit.start) - 1 for unit in module.outline.units] + [len(lines)]
+        by_unit: dict[int, list[Finding]] = defaultdict(list)
+        for finding in findings:
+            by_unit[bisect_right(starts, finding.span.row - 1) - 1].append(finding)
+        guards, imports = list(self._choice.for_file(module)), dict[str, int]()
+        for index, its in by_unit.items():
+            rows = slice(starts[index], starts[index + 1])
+            try:
+                editor = UnitEditor(lines[rows], rows.start + 1, step, newline)
+                guard = _usable_guard(module, index, guards, editor, its)
+                lines[rows] = editor.apply(its, guard)
+            except SourceError as error:
+                self.declined.append(Problem(module.path, error.cause, its[0].span.row, False))
+                continue
+            self._fixed += len(its)
+            if guard and guard.import_line:
+                imports.setdefault(guard.import_line, index)
+        placed = [(import_position(module, line, index), line) for line, index in imports.items()]
+        for (row, gap), line in sorted(placed, reverse=True):
+            lines.insert(row, line + newline * (1 + gap))
+        text = "".join(lines)
+        _check_whole(module, text, added=len(imports))
+        return text
 
 
 def _usable_guard(
-    module: Module, choice: GuardChoice, work: dict[int, tuple[UnitEditor, list[Finding]]]
-) -> Guard:
-    units = module.outline.units
-    on_import = min((index for index in work if units[index].kind != "def"), default=len(units))
-    for guard in choice.for_file(module):
-        meanings = {
-            each for editor, found in work.values() for each in editor.meanings(guard.name, found)
-        }
-        bound_at = min(module.outline.binders.get((NO_CLASS, guard.name), [0]))
+    module: Module, unit: int, guards: list[Guard], editor: UnitEditor, findings: list[Finding]
+) -> Guard | None:
+    wrapped = [each for each in findings if each.fix and each.fix.action == "guard"]
+    for guard in guards if wrapped else ():
+        meanings = editor.meanings(guard.name, wrapped)
         if meanings == {"imported"}:
             return guard._replace(import_line="")
-        if "hidden" not in meanings and (guard.import_line or bound_at <= on_import):
+        if "hidden" not in meanings and (
+            guard.import_line or _is_bound_in_time(module, guard.name, unit)
+        ):
             return guard
-    raise SourceError("not fixed: the guard's name is taken, or importing it would make a cycle")
+    if wrapped:
+        raise SourceError("not fixed: the guard's name is taken, or importing it makes a cycle")
+    return None
+
+
+def _is_bound_in_time(module: Module, name: str, user: int) -> bool:
+    """False if a statement that runs on import could reach the unit before the name exists."""
+    units, bound_at = module.outline.units, min(module.outline.binders.get((NO_CLASS, name), [0]))
+    return not any(
+        units[i].kind == "other" and module.contains(i, "(") for i in range(user, bound_at)
+    )
 
 
 def _check_whole(module: Module, text: str, added: int) -> None:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 from devguard.analysis import names
 from devguard.analysis.analysis import Analysis
-from devguard.analysis.devices import Place, annotation_names, device_argument
+from devguard.analysis.devices import Origin, Place, annotation_names, device_argument
+from devguard.analysis.excuses import Excuses
 from devguard.analysis.launches import Launch
+from devguard.analysis.resolver import placed
 from devguard.analysis.syntax.facts import (
     ARITHMETIC,
     Attr,
@@ -66,7 +68,13 @@ def plan_move(analysis: Analysis, launch: Launch, allocation: Call) -> Fix | Non
     """For a tensor made on the current device: name the right one, or else select it."""
     device = device_argument(allocation)
     tensors = _tensors(analysis, launch, allocation)
-    if not tensors or "inside a" in allocation.obstacle:
+    on_host = Excuses(analysis.resolver).of(placed(allocation.where.path, launch.function.frame))
+    if (
+        not tensors
+        or on_host
+        or "inside a" in allocation.obstacle
+        or "generator" in allocation.keywords
+    ):
         return None
     if (isinstance(device, Const) and device.value == "cuda") or (
         last_name(allocation) == "cuda" and not allocation.arguments
@@ -106,11 +114,31 @@ def _tensors(analysis: Analysis, launch: Launch, at: Call) -> tuple[str, ...]:
         ):
             continue
         origins = analysis.devices.origins(term, frame)
-        if origins and all(origin.place is Place.GIVEN for origin in origins):
+        if origins and all(map(_is_callers, origins)) and not _is_suspect(term, frame):
             is_fresh[name] = any(isinstance(origin.term, Call) for origin in origins)
         if len(is_fresh) == _ENOUGH:
             break
     return tuple(sorted(is_fresh, key=is_fresh.__getitem__))  # inputs before allocations
+
+
+def _is_callers(origin: Origin) -> bool:
+    """Not if it is made on a `device` argument that is "cuda" unless the caller says otherwise."""
+    device = device_argument(origin.term) if isinstance(origin.term, Call) else None
+    default = param.default if device and isinstance(param := bare(device), Param) else None
+    return origin.place is Place.GIVEN and not (isinstance(default, Const) and default.value)
+
+
+def _is_suspect(term: Term, frame: Frame) -> bool:
+    """Whether the text says that it is on the host, or takes it away where the flow cannot see."""
+    unit, name = frame.definition.outlined, re.escape(last_name(term))
+    module = frame.definition.module
+    if not module.contains(
+        frame.definition.unit, "cpu", "is_pinned", "assert not", "= None\n", "nonlocal"
+    ):
+        return False
+    signs = rf"assert (?:not {name}\.is_cuda|{name}\.is_cpu|{name}\.device.*== .*cpu)|\b{name}\.is_pinned|nonlocal .*\b{name}\b"
+    signs += rf"|\n\s*{name} = None" if isinstance(bare(term), Param) else ""
+    return bool(re.search(signs, module.source.text[unit.start : unit.end]))
 
 
 def _candidates(call: Call) -> Iterator[tuple[Term, bool]]:

@@ -61,7 +61,7 @@ def test_a_package_named_like_a_build_folder_is_checked(project):
 
 
 def test_gitignore(project):
-    project.write({name: BARE for name in ("a.py", "made/b.py", "sub/c_gen.py", "sub/d_gen.py")})
+    project.write(dict.fromkeys(("a.py", "made/b.py", "sub/c_gen.py", "sub/d_gen.py"), BARE))
     project.write({".gitignore": "made/\n*_gen.py\n", "sub/.gitignore": "!d_gen.py\n"})
     assert project.files() == ["a.py", "sub/d_gen.py"]
     assert project.files("made") == ["made/b.py"]
@@ -85,6 +85,16 @@ def test_extra_guards(project):
     assert codes(project) == ["DG001", "DG001"]
     project.configure('guards = ["vendor.scope.pinned"]')
     assert codes(project) == []
+
+
+@pytest.mark.parametrize("name", ["lib.ops._native.dequantize", "_native.dequantize", "dequantize"])
+def test_a_ctypes_function_as_a_launcher(project, name):
+    source = (
+        'import ctypes\n_native = ctypes.CDLL("x.so")\ndef run(x):\n    _native.dequantize(x)\n'
+    )
+    project.write({"lib/__init__.py": "", "lib/ops.py": source})
+    project.configure(f'launchers = ["{name}"]\noutput-format = "concise"')
+    assert project.run("check").out.startswith("lib/ops.py:4:5: DG001")
 
 
 @pytest.mark.parametrize("name", ["lib.native.dequantize", "native.dequantize"])

@@ -33,6 +33,9 @@ def test_before_and_after(case, project):
         ("def f(n):\n    x = torch.empty(n, pin_memory=True)\n    bump[(1,)](x)\n", "provably"),
         ("def f(x_cpu: torch.Tensor):\n    bump[(1,)](x_cpu)\n", "provably a tensor"),
         ("def f(x: torch.Tensor):\n    a = (x,)\n    x = 1\n    bump[(1,)](*a)\n", "provably"),
+        ("def f(x: torch.Tensor):\n    assert x.is_pinned()\n    bump[(1,)](x)\n", "provably"),
+        ("def f(x: torch.Tensor, y):\n    return bump[(1,)](x), bump[(1,)](y)\n", "shares its"),
+        ("async def f(x: torch.Tensor):\n    bump[(1,)](x, [i async for i in x])\n", "`await`"),
         ("def f(x: torch.Tensor):\n    yield bump[(1,)](x)\n", "across `yield`"),
         ("def f(x: torch.Tensor):\n    if bump[(1,)](x):\n        pass\n", "in the header"),
         ("def f(x: torch.Tensor):\n    x and bump[(1,)](x)\n", "after `and`"),
@@ -45,7 +48,7 @@ def test_before_and_after(case, project):
 )
 def test_without_proof_it_says_why(project, source, reason):
     assert project.fixed(source) == source
-    (finding,) = project.json("check")
+    finding = project.json("check")[0]
     assert not finding["fixable"]
     assert reason in finding["notes"][-1]
 
@@ -103,9 +106,11 @@ def test_a_functions_own_import_of_torch_is_used(project):
 
 def test_a_hidden_name_is_declined(project):
     source = "def f(x, torch):\n    x = x.contiguous()\n    bump[(1,)](x)\n"
-    assert project.fixed(source) == source
-    status, _, err = project.run("--fix")
+    other = "def g(x: torch.Tensor):\n    bump[(1,)](x)\n"
+    assert project.fixed(source + other).startswith(f"{source}def g(x: torch.Tensor):\n    {GUARD}")
+    status, out, err = project.run("--fix")
     assert status == 1
+    assert "[*]" not in out
     assert "name is taken" in err
 
 
@@ -150,6 +155,18 @@ def test_another_backend_gets_no_cuda_guard(project, name, extra):
     project.write({"lib/__init__.py": "", name: extra + BARE})
     assert "`fix-guard`" in project.run("--fix").out
     assert project.read(name) == extra + BARE
+
+
+@pytest.mark.parametrize(
+    "helper",
+    [
+        "def on(layer):\n    return torch.cuda.device(layer.weight.device)\n",
+        "@contextmanager\ndef on(t):\n    with torch.no_grad(), torch.cuda.device_of(t):\n        yield\n",
+    ],
+)
+def test_a_helper_that_takes_no_tensor_or_does_more_is_not_reused(project, helper):
+    used = "def f(thing, x):\n    with on(thing):\n        bump[(1,)](x)\n"
+    assert GUARD in project.fixed(helper + used + "def g(x: torch.Tensor):\n    bump[(1,)](x)\n")
 
 
 def test_a_script_is_not_imported_for_its_helper(project):

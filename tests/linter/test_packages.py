@@ -92,3 +92,14 @@ def test_list_gives_each_verdict_and_its_reason(library):
         "every way in is guarded: `entry` at lib/api.py:6\n"
         "1 launch: 1 guarded-by-callers.\n"
     )
+
+
+def test_a_caller_that_cannot_be_parsed_is_an_error(library):
+    library.write({"lib/broken.py": "from .kernels import run\n\ndef f(x):\n    run(x\n"})
+    status, _, err = library.run("check", "lib/broken.py")
+    assert (status, err) == (2, "error: lib/broken.py:3: invalid syntax, in a caller of a launch\n")
+
+
+def test_a_neighbours_broken_config_is_not_read(project):
+    project.write({"many/a/ops.py": BARE, "many/b/pyproject.toml": "[", "many/b/c.py": ""})
+    assert project.files("many/a/ops.py") == ["many/a/ops.py"]

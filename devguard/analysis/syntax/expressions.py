@@ -24,6 +24,7 @@ from devguard.analysis.syntax.facts import (
 from devguard.analysis.syntax.flow import MAX_DEPTH, Flow
 from devguard.analysis.syntax.marks import Marked
 
+_ACROSS_AWAIT = "a guard must not be held across `await`"
 _CONSTANTS: dict[str, bool | None] = {"None": None, "True": True, "False": False}
 # A descriptor or a numpy array has a shape and a dtype too, so those prove nothing.
 _TENSOR_ATTRIBUTES = frozenset(
@@ -192,6 +193,8 @@ class ExpressionVisitor(cst.CSTVisitor):
         loop: cst.CompFor | None = node.for_in
         with self._only_if(Test(Op("loop")), "it is inside a comprehension"), self.flow.branch():
             while loop:
+                if loop.asynchronous:
+                    self.flow.obstacle = _ACROSS_AWAIT
                 self.assign(loop.target, Op("each", (self.read(loop.iter),)))
                 for condition in loop.ifs:
                     self.flow.assume(Test(self.read(condition.test)))
@@ -239,7 +242,7 @@ class ExpressionVisitor(cst.CSTVisitor):
         return value
 
     def read_Await(self, node: cst.Await) -> Term:
-        self.flow.obstacle = "a guard must not be held across `await`"
+        self.flow.obstacle = _ACROSS_AWAIT
         return self.read(node.expression)
 
     def read_Yield(self, node: cst.Yield) -> Term:

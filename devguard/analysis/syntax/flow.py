@@ -155,6 +155,7 @@ class Flow:
     @contextmanager
     def loop(self, *tests: Test) -> Iterator[None]:
         where, loop = self.where, _Loop(first_layer=len(self._replaced))
+        returns = len(self.scope.returns)
         self._loops.append(loop)
         with self.branch(Test(Op("loop")), *tests) as body:
             yield
@@ -163,8 +164,13 @@ class Flow:
         for name, copy in loop.copies.items():
             if any(name in each.names for each in passes):
                 copy.value = Choice((((), copy.value), ((), Term())))
-        self.merge([*passes, Branch(where.path)])
+        # A search that ends without leaving early has found no element that passed its tests.
+        start = len(where.path) + 1 + len(tests)
+        not_broken = [_never(jump.path[start:]) for jump in loop.jumps[:4]]
+        self.merge([*passes, Branch((*where.path, *not_broken))])
         self.where = where
+        for path, _ in self.scope.returns[returns:][:4]:
+            self.assume(_never(path[start:]))
 
     def jump(self) -> None:
         """A `break` or `continue`: what this pass has bound is still there after the loop."""
@@ -175,3 +181,8 @@ class Flow:
 
     def _bound_in_loop(self) -> Mapping[str, object]:
         return ChainMap(*self._replaced[self._loops[-1].first_layer :])
+
+
+def _never(path: Path) -> Test:
+    held = tuple(test.term if test.truth else Op("Not", (test.term,)) for test in path)
+    return Test(Op("And", held) if held else Term(), truth=False)

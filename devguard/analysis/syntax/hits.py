@@ -16,12 +16,13 @@ _NOT_A_GRID = re.compile(
 _GRID = re.compile(r"\s*(?:\(|lambda\b|[\w.]*(?i:grid)|[^\[\]\n]*,\s*\])")
 _GENERIC = re.compile(r"(?:dict|defaultdict|list|set|tuple|deque|OrderedDict|Queue)\[[^(]*$")
 _BOUND = re.compile(r"\[(?<=\w\[)\s*(?:\((?!None)[^\n]*,|lambda\b|[\w.]*(?i:grid)\w*[](])")
+_PICKED = re.compile(r" = [\w.]+\[([^\W\d][\w.]*)\] *(?:#|\n)")
 _HANDS_ON = re.compile(r"(?:=|return|partial\()\s*[\w.]+$")
 _OWNER = re.compile(r"[\w.]+$")
 _CONTAINER = re.compile(r"(?::[^=\n]+)? ?= ?(?:[\[{]|[\w.]*(?:List|Dict|Sequential|dict|list)\()")
 
 _KEYED_STORE = re.compile(r"\] ?= ?(?![ =\d\"']|True|False|None)")
-_STORED_IN = re.compile(r"(?:^\s*|= )([\w.]+?)(?:\.setdefault\(.*)?\[[^:]*$")
+_STORED_IN = re.compile(r"(?:^\s*|= |^\s*(?:if|else)\b.*: )([\w.]+?)(?:\.setdefault\(.*)?\[[^:]*$")
 _MAKES_TENSOR = re.compile(
     r"device ?=(?!=)|device\)|\.cuda\(|\.to\(|_like\(|\.new_|grid\w*\]\(|\)\]\("
 )
@@ -65,9 +66,12 @@ def subscript_calls(text: str) -> Iterator[int]:
 
 def run_calls(text: str) -> Iterator[int]:
     """`kernel.run(..., grid=...)`, and a compiled kernel's `run`."""
-    if "grid" in text or "packed_metadata" in text:
+    if "grid" in text or "packed_metadata" in text or "triton.compile" in text:
         for found in re.finditer(r"\.run\(", text):
-            if re.search(r"\bgrid ?=|packed_metadata", _function_at(text, found.start()) or text):
+            if re.search(
+                r"\bgrid ?=|packed_metadata|warmup\(|triton\.compile",
+                _function_at(text, found.start()) or text,
+            ):
                 yield found.start()
 
 
@@ -78,12 +82,25 @@ def bound_grids(text: str) -> Iterator[int]:
             yield found.start()
 
 
+def picked_and_called(text: str) -> Iterator[int]:
+    """`go = kernel[blocks]`, where `go(...)` follows."""
+    for found in _PICKED.finditer(text) if "triton" in text or "kernel" in text else ():
+        name = line_before(text, found.start()).strip()
+        is_called = (
+            name.isidentifier() and text.find(f" {name}(", found.end(), found.end() + 1500) > 0
+        )
+        if is_called and not _NOT_A_GRID.match(text, found.start(1)):
+            yield found.start() + 1
+
+
 def cached_functions(text: str, decorator: str, words: list[str]) -> Iterator[int]:
     """Cache decorators on functions that pick a device themselves, or use one of the words."""
     for at in find_word(text, decorator):
         if line_before(text, at).lstrip().startswith("@"):
             body = _function_at(text, text.find("def ", at) + len("def "), is_header=True)
-            if _PICKS_DEVICE.search(body) or any(word in body for word in words):
+            if (_PICKS_DEVICE.search(body) and "property" not in decorator) or any(
+                word in body for word in words
+            ):
                 yield at
 
 
@@ -102,6 +119,7 @@ def filled_caches(text: str, imported: Container[str], words: list[str]) -> Iter
                 or text.startswith("global", at)
                 or root in imported
                 or root in top_level()
+                or f"{root}={{}}" in text
             )
         body = _function_at(text, at) if is_shared else ""
         if not (_MAKES_TENSOR.search(body) or any(word in body for word in words)):

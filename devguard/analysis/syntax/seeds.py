@@ -103,6 +103,7 @@ class Seeder:
         )
         launches = [
             *searches.subscript_calls(text),
+            *searches.picked_and_called(text),
             *(searches.run_calls(text) if "run" in attributes else ()),
         ]
         carriers = sorted({word for word, gate in self._carriers if word in used and gate in text})

@@ -13,6 +13,7 @@ from devguard.analysis.syntax.facts import (
     Const,
     Def,
     Imported,
+    Index,
     Op,
     Param,
     Scope,
@@ -78,7 +79,9 @@ class UnitVisitor(ExpressionVisitor):
         for statement in statements:
             first = len(calls)
             self.run([statement])
-            obstacle = self.flow.obstacle or ("it shares its line" if len(statements) > 1 else "")
+            subscripts = sum(isinstance(call.func, Index) for call in calls[first:])
+            shares = len(statements) > 1 or subscripts > 1
+            obstacle = self.flow.obstacle or ("it shares its line" if shares else "")
             for call in calls[first:] if obstacle else ():
                 call.obstacle = obstacle
 
@@ -176,6 +179,8 @@ class UnitVisitor(ExpressionVisitor):
         for case in node.cases:
             test = self._pattern(subject, case.pattern)
             with self.flow.branch(*failed, Test(test)) as branch:
+                for name in _captures(case.pattern):
+                    self.flow.bind(name, UNKNOWN)
                 if case.guard:
                     self.flow.assume(Test(self._header(case.guard)))
                 self._block(case.body)
@@ -304,3 +309,11 @@ class UnitVisitor(ExpressionVisitor):
             default = self._header(node.default) if node.default else None
             star = node.star if isinstance(node.star, str) else ""
             yield Param(node.name.value, scope, -1, star, annotation, default)
+
+
+def _captures(node: cst.CSTNode) -> Iterator[str]:
+    """The names that a `case` pattern binds."""
+    if isinstance(node, cst.MatchAs | cst.MatchStar) and node.name:
+        yield node.name.value
+    for child in node.children:
+        yield from _captures(child)
