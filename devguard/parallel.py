@@ -38,9 +38,13 @@ def share(
         return
     taken = mmap.mmap(-1, len(items))  # shared; at worst two processes do the same item
 
+    parent = os.getpid()
+
     def work(process: int) -> Iterator[tuple[int, Made]]:
         start = len(items) * process // count
         for number in (*range(start, len(items)), *reversed(range(start))):
+            if process and os.getppid() != parent:  # it was killed
+                return
             if not taken[number]:
                 taken[number] = 1
                 yield number, task(items[number])

@@ -69,6 +69,8 @@ def _made_by(analysis: Analysis, call: Call, frame: Frame) -> Iterator[Bound]:
     elif name in words("compiled-kernels") or isinstance(bare(call.func), Index):
         if any(map(analysis.finder.is_compiled, resolver.values(call, frame))):
             yield Bound("a compiled kernel", [])
+    elif name[:1].isupper():
+        return  # a stream, an event or some other object
     elif isinstance(call.func, Attr) or name in words("allocators", "like-allocators"):
         yield from _tensor(analysis, call, frame)
     elif frame.depth < _HELPER_DEPTH:

@@ -42,7 +42,7 @@ class Contexts:
         self._resolver = resolver
         self._devices = devices
         self._packs = resolver.packs
-        self._switch_words = self._packs.words("set-device", "set-stream")
+        self._switch_words = self._packs.words("set-device", "set-stream", "pop-device")
         self._switch_words |= {"enter_context", "__enter__", "__exit__", "close"}
         self._switch_words |= resolver.package.setters
 
@@ -104,6 +104,8 @@ class Contexts:
         roles, argument = self._packs.roles(callee.name), next(iter(call.arguments), None)
         if isinstance(callee, Function) and frame.depth < 3:
             return self._on_return(self._resolver.enter(callee, call, frame)), ()
+        if "pop-device" in roles:
+            return Effect(Kind.IDLE, "puts the device back"), ()
         if argument and "set-device" in roles:
             return self._selecting(self._devices.places(argument, frame), call, frame), ()
         if argument and "set-stream" in roles:

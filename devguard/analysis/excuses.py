@@ -6,7 +6,6 @@ from enum import IntEnum
 
 from devguard.analysis.resolver import Resolver
 from devguard.analysis.syntax.facts import Const, Items, Op, Term, bare, last_name, walk
-from devguard.analysis.tracking import tracked
 from devguard.analysis.values import Frame, Outside, Plain, Result, Tests, Value
 
 
@@ -35,14 +34,22 @@ class Excuses:
     def __init__(self, resolver: Resolver, subjects: frozenset[str] = frozenset()) -> None:
         self._resolver = resolver
         self._subjects = subjects
+        self._judged: dict[tuple[Term, bool, Frame], Excuse] = {}
 
     def of(self, tests: Tests) -> Excuse:
         """The best excuse among conditions that all hold."""
         found = (self.when(test.term, test.truth, frame) for test, frame in tests)
         return max(found, default=Excuse.NONE)
 
-    @tracked(Excuse.NONE)
     def when(self, term: Term, truth: bool, frame: Frame) -> Excuse:
+        # Conditions often lead back to one another. This memo lasts for one question only.
+        key = term, truth, frame
+        if key not in self._judged:
+            self._judged[key] = Excuse.NONE
+            self._judged[key] = self._when(term, truth, frame)
+        return self._judged[key]
+
+    def _when(self, term: Term, truth: bool, frame: Frame) -> Excuse:
         if isinstance(op := bare(term), Op):
             return self._operation(op, truth, frame)
         is_index = any(last_name(each) in ("index", "get_device") for each in (term, op))

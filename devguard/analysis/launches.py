@@ -228,7 +228,7 @@ def _returns_program(definition: Definition) -> bool:
 
 def _looks_like_grid(key: Term) -> bool:
     """A tuple of sizes, a function, or anything named after a grid."""
-    if any("grid" in last_name(each).lower() for each in walk(key, (Local, Choice))):
+    if any("grid" in last_name(each).lower() for each in _grid_parts(key)):
         return True
     for each in alternatives(key):
         if isinstance(each, Items) and each.kind == "tuple" and 1 <= len(each.values) <= 4:
@@ -243,12 +243,20 @@ def _looks_like_grid(key: Term) -> bool:
     return False
 
 
+def _grid_parts(key: Term) -> Iterator[Term]:
+    """The key, and what it is a slice or a copy of, as in `tuple(grid[:3])`."""
+    for term in walk(key, (Local, Choice)):
+        yield term
+        if isinstance(term, Index) and isinstance(term.key, Op) and term.key.name == "Slice":
+            yield from walk(term.base, (Local, Choice, Items, Op))
+        elif isinstance(term, Call) and last_name(term) == "tuple" and term.args:
+            yield from _grid_parts(term.args[0])
+
+
 def _is_not_size(term: Term) -> bool:
+    name = last_name(term)
     if isinstance(term, Const):
         return not isinstance(term.value, int)
-    kinds = (
-        ("type",)
-        if isinstance(term, Call)
-        else ("dtype", "type", "device", "str", "int", "float", "bool", "Any")
-    )
-    return last_name(term) in kinds
+    if isinstance(term, Call):  # `type(x)`, or an object such as `OptLevel(2)`
+        return name == "type" or name[:1].isupper()
+    return name in ("dtype", "type", "device", "str", "int", "float", "bool", "Any")

@@ -14,10 +14,12 @@ Answer = TypeVar("Answer")
 Method = TypeVar("Method", bound=Callable[..., Any])
 _BITS = 4096
 _MAX_DEPTH = 250
+_MAX_RETRIES = 2_000  # in a dense knot of cycles, exact answers would take for ever
 _NO_CYCLE = _MAX_DEPTH + 1
 
 _inputs = 0
 _depth = 0
+_retries = 0
 _cycle = _NO_CYCLE  # the depth of the outermost open question that was asked again
 
 
@@ -31,8 +33,8 @@ def touch(mask: int) -> None:
 
 
 def with_inputs(work: Callable[[], Answer]) -> tuple[Answer, int]:
-    global _inputs, _depth, _cycle
-    _inputs, _depth, _cycle = 0, 0, _NO_CYCLE
+    global _inputs, _depth, _cycle, _retries
+    _inputs, _depth, _cycle, _retries = 0, 0, _NO_CYCLE, 0
     return work(), _inputs
 
 
@@ -44,7 +46,7 @@ def tracked(in_cycle: object) -> Callable[[Method], Method]:
 
         @wraps(method)
         def recall(owner: Any, *args: Any) -> Any:
-            global _inputs, _depth, _cycle
+            global _inputs, _depth, _cycle, _retries
             memo = owner.__dict__.get(slot) or owner.__dict__.setdefault(slot, {})
             if known := memo.get(args):
                 answer, mask, open_at = known
@@ -59,8 +61,9 @@ def tracked(in_cycle: object) -> Callable[[Method], Method]:
             _inputs, _depth, _cycle = 0, _depth + 1, _NO_CYCLE
             memo[args] = in_cycle, 0, _depth
             answer = method(owner, *args)
-            if _cycle < _depth:  # only part of the answer, so it must not depend on who asks first
-                del memo[args]
+            if _cycle < _depth and _retries < _MAX_RETRIES:
+                del memo[args]  # a partial answer would make others depend on who asked first
+                _retries += 1
                 _cycle = min(_cycle, outer_cycle)
             else:
                 memo[args], _cycle = (answer, _inputs, 0), outer_cycle

@@ -66,6 +66,13 @@ def _knows_the_device(analysis: Analysis, kept: Kept, function: Definition) -> b
     frame, name = function.frame, last_name(kept.holder)
     if any(_names_a_device(analysis, key, frame) for key in kept.keys):
         return True
+    for key in kept.keys:  # built by the caller
+        if isinstance(param := bare(key), Param):
+            given = [call.arguments.get(param.name) for call in analysis.finder.calls_of(function)]
+            if any(isinstance(each, tuple) and _names_a_device(analysis, *each) for each in given):
+                return True
+            if not given and "key" in param.name:
+                return True
     for term in kept.conditions:
         is_comparison = isinstance(term, Op) and term.name in ("Equal", "NotEqual")
         if is_comparison and all(_names_a_device(analysis, s, frame) for s in children(term)):

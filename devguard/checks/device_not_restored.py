@@ -25,6 +25,7 @@ from devguard.findings import Finding
 from devguard.summary import Kind
 
 _READS = {"set-device": "current-device", "set-stream": "current-stream"}
+_SKIPS_RESTORE = "and an exception or early return skips the restore"
 _STARTERS = ("target", "initializer", "init_fn", "spawn", "submit", "map", "Thread", "Process")
 
 
@@ -65,9 +66,12 @@ def _problem(
         return ""
     if function.name in ("__enter__", "__aenter__") and function.owner:
         return _on_exit(analysis, function.owner, role)
-    callbacks = [each for each in function.scope.calls if last_name(each) == "callback"]
-    if any(each.args and last_name(each.args[0]) == last_name(call) for each in callbacks):
-        return ""  # an `ExitStack` puts it back
+    undoers = {last_name(call), *analysis.packs.words("pop-device")}
+    for other in function.scope.calls:
+        if last_name(other) == "callback" and other.args and last_name(other.args[0]) in undoers:
+            return ""  # an `ExitStack` puts it back
+        if last_name(other) in analysis.packs.words("pop-device") and other.at > call.at:
+            return "" if other.where.finally_of else _SKIPS_RESTORE
     later = [each for each in calls if each.at > call.at]
     final = [each for each in later if each.where.finally_of]
     if any(_may_restore(analysis, function, role, each, after=call) for each in final):
@@ -76,7 +80,7 @@ def _problem(
     if final:
         return "and `finally` does not put the earlier one back"
     if any(_reads(analysis, function, role, each.arguments[0]) for each in later):
-        return "and an exception or early return skips the restore"
+        return _SKIPS_RESTORE
     if _is_meant_to_last(analysis, function, role, call) or _starts_a_thread(analysis, function):
         return ""
     return "and never puts it back"
@@ -139,7 +143,7 @@ def _on_exit(analysis: Analysis, owner: Definition, role: str) -> str:
 
 def _may_delegate(call: Call) -> bool:
     on_self = isinstance(call.func, Attr) and last_name(call.func.base) == "self"
-    return on_self or last_name(call) in ("__exit__", "close")
+    return on_self or last_name(call) in ("__exit__", "close", "cuCtxPopCurrent")
 
 
 def _returns_between(function: Definition, switch: Call, restore: Call) -> bool:

@@ -130,15 +130,18 @@ def _is_callers(origin: Origin) -> bool:
 
 def _is_suspect(term: Term, frame: Frame) -> bool:
     """Whether the text says that it is on the host, or takes it away where the flow cannot see."""
-    unit, name = frame.definition.outlined, re.escape(last_name(term))
-    module = frame.definition.module
-    if not module.contains(
-        frame.definition.unit, "cpu", "is_pinned", "assert not", "= None\n", "nonlocal"
+    function, name = frame.definition, re.escape(last_name(term))
+    if not function.module.contains(
+        function.unit, "cpu", "pinned", "assert not", "= None\n", "nonlocal"
     ):
         return False
-    signs = rf"assert (?:not {name}\.is_cuda|{name}\.is_cpu|{name}\.device.*== .*cpu)|\b{name}\.is_pinned|nonlocal .*\b{name}\b"
-    signs += rf"|\n\s*{name} = None" if isinstance(bare(term), Param) else ""
-    return bool(re.search(signs, module.source.text[unit.start : unit.end]))
+    signs = [
+        rf"assert (?:not {name}\.is_cuda|{name}\.is_cpu|{name}\.device.*== .*cpu)",
+        rf"\b{name}\.is_pinned|nonlocal .*\b{name}\b",
+        *[rf"\n\s*{name} = None"] * isinstance(bare(term), Param),
+    ]
+    text = function.module.source.text[function.outlined.start : function.outlined.end]
+    return any(re.search(sign, text) for sign in signs)
 
 
 def _candidates(call: Call) -> Iterator[tuple[Term, bool]]:

@@ -89,9 +89,7 @@ def test_extra_guards(project):
 
 @pytest.mark.parametrize("name", ["lib.ops._native.dequantize", "_native.dequantize", "dequantize"])
 def test_a_ctypes_function_as_a_launcher(project, name):
-    source = (
-        'import ctypes\n_native = ctypes.CDLL("x.so")\ndef run(x):\n    _native.dequantize(x)\n'
-    )
+    source = 'import ctypes\n_native = ctypes.CDLL("x.so")\ndef f(x):\n    _native.dequantize(x)\n'
     project.write({"lib/__init__.py": "", "lib/ops.py": source})
     project.configure(f'launchers = ["{name}"]\noutput-format = "concise"')
     assert project.run("check").out.startswith("lib/ops.py:4:5: DG001")

@@ -161,7 +161,7 @@ def test_another_backend_gets_no_cuda_guard(project, name, extra):
     "helper",
     [
         "def on(layer):\n    return torch.cuda.device(layer.weight.device)\n",
-        "@contextmanager\ndef on(t):\n    with torch.no_grad(), torch.cuda.device_of(t):\n        yield\n",
+        "@contextmanager\ndef on(t):\n  with no_grad(), torch.cuda.device_of(t):\n    yield\n",
     ],
 )
 def test_a_helper_that_takes_no_tensor_or_does_more_is_not_reused(project, helper):
