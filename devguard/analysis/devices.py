@@ -50,7 +50,9 @@ _NOT_A_TENSOR = frozenset(
 _PLAIN = (Local, Choice, Items, Op)
 _SAME_TENSOR = frozenset(("T", "mT", "data", "real", "imag", "grad"))
 _TESTS = frozenset(("Is", "IsNot", "In", "NotIn", "Not", "text", "Slice"))
-_NUMBER_NAME = re.compile(r"eps|alpha|beta|seed|value|(?:n|num|block|stride)_.*|.*_size", re.I)
+_NUMBER_NAME = re.compile(
+    r"eps|alpha|beta|seed|value|(?:n|num|block|stride)_.*|.*_size|.*dtype", re.I
+)
 
 
 def literal_place(value: object) -> Place:
@@ -133,7 +135,11 @@ class Devices:
             return self._call(term, frame)
         if isinstance(term, Attr) and term.name in _SAME_TENSOR:
             return self.origins(term.base, frame)
-        if isinstance(term, Attr) and (term.name in _NOT_A_TENSOR or self.is_library(term, frame)):
+        if isinstance(term, Attr) and (
+            term.name in _NOT_A_TENSOR
+            or _NUMBER_NAME.fullmatch(term.name)
+            or self.is_library(term, frame)
+        ):
             return []
         bindings: list[names.Binding] = []
         if isinstance(term, Param) and term.name in frame.arguments:

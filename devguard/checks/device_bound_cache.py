@@ -28,6 +28,7 @@ from devguard.findings import Finding
 _DEVICE_WORD = re.compile(
     r"device|(?:^|_)(?:dev|gpu|rank|ordinal|ctx|context|stream)(?:$|_)|^id$|data_ptr", re.I
 )
+_DISTRIBUTED = ("symm_mem", " dist.", "world_size")
 _KEEPS = frozenset(("str", "int", "repr", "hash", "tuple", "device", "format"))
 _SAYS_NO_DEVICE = frozenset(("type", "dtype", "shape", "size", "numel", "stride", "ndim", "dim"))
 
@@ -35,7 +36,9 @@ _SAYS_NO_DEVICE = frozenset(("type", "dtype", "shape", "size", "numel", "stride"
 def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
     for function in analysis.functions(module, "keepers"):
         # Code for a process group has one GPU to a process.
-        if function.kind != "def" or module.contains(function.unit, "symm_mem", " dist."):
+        if function.kind != "def" or module.contains(
+            (function.owner or function).unit, *_DISTRIBUTED
+        ):
             continue
         for kept in caches(function):
             if _is_shared(kept, function) and not _knows_the_device(analysis, kept, function):

@@ -48,6 +48,8 @@ def _stale(analysis: Analysis, function: Definition) -> Iterator[Kept]:
         name = last_name(kept.holder)
         if kept.on_instance:
             is_stale = _is_launched_on(analysis, function, name)
+        elif function.scope.yields:
+            is_stale = False  # only for the length of a `with`
         elif function.kind == "def":
             is_stale = (kept.store in cached or not kept.keys) and not _is_refreshed(function, name)
         else:

@@ -24,7 +24,9 @@ def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
             if term is launch.stream and sources and all(map(_is_null, sources)) and not is_current:
                 yield _finding(launch, launch.function, launch.call, "the null stream")
             for source in sources:
-                if isinstance(source, Result):
+                # The default stream as one of several is the caller's own choice.
+                is_default = "default-stream" in analysis.packs.roles(source.name)
+                if isinstance(source, Result) and not (is_default and len(sources) > 1):
                     yield from _judge_read(analysis, launch, source, _outermost(frame))
 
 

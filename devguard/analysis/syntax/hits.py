@@ -33,6 +33,7 @@ CACHE_NAME = re.compile("cache|buf|kernel|compiled|module", re.IGNORECASE)
 _TEST = re.compile(r"\b(?:if|elif|in|not|and|or) |\.get\($| is ?$|= [\w.]+\[\w*\]?$")
 _TOP_LEVEL = re.compile(r"\n(?=\w)(?:def |class )?(\w+)")
 _NOT_BOUND = re.compile(r"(?:cute|torch|re)\.compile\(|(?:bool|int|float|str)\(")
+_KERNEL_RUN = ("grid=", "grid =", "packed_metadata", "triton.compile")
 _DEF = re.compile(r"([ \t]*)(?:async )?def ")
 _STREAM_STORE = re.compile(r"[ \t]*(?:\w+\.\w+[^=(]*|def .*|\w+: [^=]+)=|\S")
 
@@ -66,13 +67,11 @@ def subscript_calls(text: str) -> Iterator[int]:
 
 def run_calls(text: str) -> Iterator[int]:
     """`kernel.run(..., grid=...)`, and a compiled kernel's `run`."""
-    if "grid" in text or "packed_metadata" in text or "triton.compile" in text:
-        for found in re.finditer(r"\.run\(", text):
-            if re.search(
-                r"\bgrid ?=|packed_metadata|warmup\(|triton\.compile",
-                _function_at(text, found.start()) or text,
-            ):
-                yield found.start()
+    functions = Functions(text)
+    is_about_kernels = cache(lambda body: any(sign in body for sign in _KERNEL_RUN))
+    for found in re.finditer(r"\.run\(", text) if is_about_kernels(text) else ():
+        if is_about_kernels(functions.at(found.start()) or text):
+            yield found.start()
 
 
 def bound_grids(text: str) -> Iterator[int]:
@@ -97,7 +96,7 @@ def cached_functions(text: str, decorator: str, words: list[str]) -> Iterator[in
     """Cache decorators on functions that pick a device themselves, or use one of the words."""
     for at in find_word(text, decorator):
         if line_before(text, at).lstrip().startswith("@"):
-            body = _function_at(text, text.find("def ", at) + len("def "), is_header=True)
+            body = Functions(text).at(text.find("def ", at) + len("def "), is_header=True)
             if (_PICKS_DEVICE.search(body) and "property" not in decorator) or any(
                 word in body for word in words
             ):
@@ -106,11 +105,12 @@ def cached_functions(text: str, decorator: str, words: list[str]) -> Iterator[in
 
 def filled_caches(text: str, imported: Container[str], words: list[str]) -> Iterator[int]:
     """Stores that outlive a call and are tested first, where a tensor is made or a word used."""
-    top_level = cache(lambda: {*_TOP_LEVEL.findall("\n" + text)})
+    functions = Functions(text)
+    top_level = cache(lambda: {*_TOP_LEVEL.findall("\n" + text), *_defaulted(text)})
+    binds = cache(lambda body: _MAKES_TENSOR.search(body) or any(word in body for word in words))
+    is_tested = cache(_is_tested)
     for at, owner in _stores(text):
         root, _, attribute = owner.partition(".")
-        if owner.endswith("environ"):
-            continue
         if root == "self":
             is_shared = bool(CACHE_NAME.search(attribute))
         else:
@@ -119,20 +119,22 @@ def filled_caches(text: str, imported: Container[str], words: list[str]) -> Iter
                 or text.startswith("global", at)
                 or root in imported
                 or root in top_level()
-                or f"{root}={{}}" in text
             )
-        body = _function_at(text, at) if is_shared else ""
-        if not (_MAKES_TENSOR.search(body) or any(word in body for word in words)):
-            continue
-        if "setdefault" in body or "hasattr(" in body or _is_tested(owner.rpartition(".")[2], body):
+        body = functions.at(at) if is_shared and attribute != "environ" else ""
+        if binds(body) and is_tested(owner.rpartition(".")[2], body):
             yield at
 
 
 def top_level_users(text: str, word: str) -> Iterator[str]:
     """The top-level functions that call this."""
     for at in find_word(text, word):
-        if found := re.match(r"def (\w+)", _function_at(text, at)):
+        if found := re.match(r"def (\w+)", Functions(text).at(at)):
             yield found[1]
+
+
+def _defaulted(text: str) -> list[str]:
+    """Parameters like `cache={}`."""
+    return re.findall(r"\b(\w+)=\{\}", text) if "={}" in text else []
 
 
 def _stores(text: str) -> Iterator[tuple[int, str]]:
@@ -153,7 +155,9 @@ def _stores(text: str) -> Iterator[tuple[int, str]]:
 def _is_tested(name: str, body: str) -> bool:
     """Whether the name is looked up, or stands in a condition."""
     lines = (line_before(body, at) + body[at : at + len(name) + 5] for at in find_word(body, name))
-    return "KeyError" in body or any(_TEST.search(line) for line in lines)
+    return any(sign in body for sign in ("KeyError", "setdefault", "hasattr(")) or any(
+        _TEST.search(line) for line in lines
+    )
 
 
 def kept_streams(text: str, word: str, may_launch: bool) -> Iterator[int]:
@@ -162,23 +166,34 @@ def kept_streams(text: str, word: str, may_launch: bool) -> Iterator[int]:
         line = line_before(text, at)
         if line.lstrip().startswith("self."):
             yield from [at] * may_launch
-        elif _STREAM_STORE.match(line) or not _function_at(text, at):
+        elif _STREAM_STORE.match(line) or not Functions(text).at(at):
             yield at
 
 
-def _function_at(text: str, at: int, is_header: bool = False) -> str:
-    """The text of the innermost function round the offset, going by indentation."""
-    line = line_before(text, at + 1)
-    indent, before = len(line) - len(line.lstrip()) + is_header, at
-    while indent and (before := text.rfind("def ", 0, before)) >= 0:
-        start = text.rfind("\n", 0, before) + 1
-        header = _DEF.match(text, start)
-        if header and len(header[1]) < indent:
-            end = _ending(len(header[1])).search(text, before)
-            if not end or end.start() >= at:
-                return text[start : end.start() if end else None]
-            indent = len(header[1])
-    return ""
+class Functions:
+    """Finds the text of the innermost function round an offset, going by indentation."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._last = range(0), ""  # so that many hits in one function share one search and string
+
+    def at(self, at: int, is_header: bool = False) -> str:
+        text = self._text
+        if at in self._last[0] and not is_header:
+            return self._last[1]
+        line = line_before(text, at + 1)
+        indent, before = len(line) - len(line.lstrip()) + is_header, at
+        while indent and (before := text.rfind("def ", 0, before)) >= 0:
+            start = text.rfind("\n", 0, before) + 1
+            header = _DEF.match(text, start)
+            if header and len(header[1]) < indent:
+                found = _ending(len(header[1])).search(text, before)
+                end = found.start() if found else len(text)
+                if end >= at:
+                    self._last = range(start, end), text[start:end]
+                    return self._last[1]
+                indent = len(header[1])
+        return ""
 
 
 @cache
