@@ -1,22 +1,24 @@
 """One invocation: checks, lists or fixes the named files, a package at a time."""
 
-import gc
 import os
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from devguard.baseline import Baseline
 from devguard.cache import Knowledge
 from devguard.errors import SourceError
 from devguard.findings import Finding, Listed, Problem
 from devguard.fix.write import replace_file
+from devguard.parallel import apart
 from devguard.run import Run
 from devguard.workspace import Group, Workspace
 
 if TYPE_CHECKING:
     from devguard.fix.changes import Change
 
-_COLLECT_AFTER_FILES = 1_000
+Row = TypeVar("Row")
+_LARGE_PACKAGE = 300  # named files
 
 
 class Job:
@@ -25,48 +27,46 @@ class Job:
         self.paths = paths
         self.fixed = 0
         self._on_done = on_done
-        self._named = workspace.named(paths)
-        self._checked = set(self._named)
-        self._groups = workspace.groups(self._named)
-        self._folders = tuple(
-            os.path.join(os.path.abspath(p), "") for p in paths if os.path.isdir(p)
-        )
-        self.problems = [
-            each
-            for each in workspace.files.problems
-            if each.path in map(os.path.abspath, paths) or each.path.startswith(self._folders)
-        ]
-
-    def _runs(self) -> Iterator[tuple[Group, Run]]:
-        loaded = 0
-        try:
-            for group in self._groups:
-                if loaded > _COLLECT_AFTER_FILES:  # earlier packages are garbage by now
-                    gc.collect()
-                    loaded = 0
-                run = self._run(group)
-                loaded += len(run.project.package.modules)
-                self.problems += run.problems()
-                yield group, run
-        finally:
-            self._on_done()
+        named, asked = workspace.named(paths), [os.path.abspath(path) for path in paths]
+        self._checked = set(named)
+        self._groups = workspace.groups(named)
+        self._folders = tuple(os.path.join(path, "") for path in asked if os.path.isdir(path))
+        found = workspace.files.problems
+        self.problems = [p for p in found if p.path in asked or p.path.startswith(self._folders)]
 
     def _run(self, group: Group, old: Knowledge | None = None) -> Run:
         return Run(self.workspace.open(group, old), group.named, self.workspace.configs)
 
+    def _each(self, work: Callable[[Group, Run], Iterable[Row]]) -> list[Row]:
+        def one(group: Group) -> tuple[list[Row], list[Problem], int]:
+            run = self._run(group)
+            self.problems += run.problems()
+            return list(work(group, run)), self.problems, self.fixed
+
+        rows: list[Row] = []
+        try:
+            for group in self._groups:
+                is_apart = len(group.named) > _LARGE_PACKAGE and group is not self._groups[-1]
+                more, self.problems, self.fixed = (
+                    apart(partial(one, group)) if is_apart else one(group)
+                )
+                rows += more
+        finally:
+            self._on_done()
+        return rows
+
     def check(self, with_entry_points: bool = False) -> list[Finding]:
-        found = [f for _, run in self._runs() for f in run.findings(with_entry_points)]
-        return sorted(found, key=lambda finding: finding.order)
+        return _in_order(self._each(lambda _, run: run.findings(with_entry_points)))
 
     def launches(self) -> list[Listed]:
-        return sorted(row for _, run in self._runs() for row in run.listed())
+        return sorted(self._each(lambda _, run: run.listed()))
 
     def _changes(
         self, run: Run, findings: list[Finding], baseline: Baseline | None
     ) -> list["Change"]:
         from devguard.fix.changes import plan_changes
 
-        findings = sorted(findings, key=lambda finding: finding.order)
+        findings = _in_order(findings)
         wanted = baseline.split(findings, final=False) if baseline else findings
         changes, problems = plan_changes(
             run.project, [f for f in wanted if f.fix and f.path in run.named]
@@ -75,21 +75,20 @@ class Job:
         return changes
 
     def preview(self, baseline: Baseline | None) -> list["Change"]:
-        runs = self._runs()
-        changes = [c for _, run in runs for c in self._changes(run, run.findings(), baseline)]
-        return sorted(changes)
+        return sorted(self._each(lambda _, run: self._changes(run, run.findings(), baseline)))
 
     def fix(self, baseline: Baseline | None, with_entry_points: bool) -> list[Finding]:
         """Applies the fixes, and returns what a second look still finds."""
-        left: list[Finding] = []
-        for group, run in self._runs():
+
+        def work(group: Group, run: Run) -> list[Finding]:
             findings = run.findings(with_entry_points)
             written = [self._write(change) for change in self._changes(run, findings, baseline)]
             if any(written):
                 findings = self._run(group, run.project.knowledge()).findings(with_entry_points)
             declined = {problem.path for problem in self.problems}
-            left += [f._replace(fix=None) if f.path in declined else f for f in findings]
-        return sorted(left, key=lambda finding: finding.order)
+            return [f._replace(fix=None) if f.path in declined else f for f in findings]
+
+        return _in_order(self._each(work))
 
     def _write(self, change: "Change") -> bool:
         try:
@@ -110,3 +109,7 @@ class Job:
         if path in self._checked:
             return code in self.workspace.configs.of(os.path.dirname(path)).codes_for(path)
         return path.startswith(self._folders) and not os.path.exists(path)
+
+
+def _in_order(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.order)

@@ -84,3 +84,14 @@ def _fork(work: Iterator[object]) -> tuple[int, BinaryIO]:
 def _received(pipe: BinaryIO) -> Iterator[tuple[int, Made]]:
     with suppress(EOFError, pickle.UnpicklingError):
         yield from pickle.loads(pipe.read())
+
+
+def apart(task: Callable[[], Made]) -> Made:
+    """Runs the task in a process of its own, so that all its memory is given back at once."""
+    if not hasattr(os, "fork"):
+        return task()
+    pid, pipe = _fork((number, task()) for number in range(1))
+    with pipe:
+        results: list[tuple[int, Made]] = list(_received(pipe))
+    os.waitpid(pid, 0)
+    return results[0][1] if results else task()

@@ -20,8 +20,8 @@ class Summariser:
         self._package = package
         self._analysis = Analysis(package, fix_guard)
 
-    def carriers(self) -> Carriers:
-        return spread(self._analysis.finder)
+    def carriers(self, path: str) -> Carriers:
+        return spread(self._analysis.finder, self._package.modules[path])
 
     def file(self, path: str, carriers: Carriers) -> FileSummary:
         analysis, module = self._analysis, self._package.modules[path]
@@ -33,7 +33,9 @@ class Summariser:
             )
         comments = module.source.comments() if hits and hits.has_suppressions else []
         units = [
-            u for u in (*seeds.units, *carriers.units.get(path, ())) if not module.is_kernel(u)
+            u
+            for u in (*seeds.units, *(unit for _, unit in sorted(carriers.units)))
+            if not module.is_kernel(u)
         ]
         return FileSummary(
             [self._launch(launch) for launch in analysis.launches(module)],

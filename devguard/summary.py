@@ -105,6 +105,9 @@ class FileSummary(NamedTuple):
 class Carriers(NamedTuple):
     """Where something whose call is a launch is handed on to, across the package."""
 
-    units: dict[str, list[int]]  # by path
+    units: frozenset[tuple[str, int]]  # each with the path of its file
     words: frozenset[str]  # the names that hold one
     decorators: frozenset[str]  # the project's own wrappers of a kernel builder
+
+
+NO_CARRIERS = Carriers(frozenset(), frozenset(), frozenset())

@@ -12,7 +12,7 @@ from devguard.analysis.resolver import Resolver
 from devguard.analysis.syntax.facts import Call
 from devguard.analysis.tracking import tracked
 from devguard.analysis.values import Definition
-from devguard.summary import Effect
+from devguard.summary import Carriers, Effect
 
 
 class Analysis:
@@ -35,8 +35,11 @@ class Analysis:
         units = getattr(module.seeds, seed)
         return [function for unit in units for function in Definition.all_in(module, unit)]
 
-    @tracked([])
     def launches(self, module: Module) -> list[Launch]:
+        return self._launches(module, self.finder.carriers)
+
+    @tracked([])
+    def _launches(self, module: Module, _: Carriers) -> list[Launch]:
         return self.finder.find(module)
 
     def effect_at(self, call: Call, function: Definition) -> Effect:

@@ -3,23 +3,20 @@
 A Triton launch shows by its brackets. These do not, so their callers have to be looked for.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from devguard.analysis.launches import Launches
 from devguard.analysis.mentions import users
 from devguard.analysis.module import Module
 from devguard.analysis.syntax.facts import Free, Index, Items, Term, last_name
-from devguard.analysis.tracking import bit, touch
 from devguard.analysis.values import Definition, Frame, Function, Outside, Plain, Result
-from devguard.summary import Carriers
+from devguard.summary import NO_CARRIERS, Carriers
 
 
-def spread(finder: Launches) -> Carriers:
-    package = finder.resolver.package
-    touch(bit("carriers"))
-    seeded = [m for m in package.modules.values() if m.record.hits and m.record.hits.may_carry]
-    queue = [(module, unit) for module in seeded for unit in module.seeds.carriers]
+def spread(finder: Launches, start: Module) -> Carriers:
+    """Where the launchers that this file makes or imports end up."""
+    package, finder.carriers = finder.resolver.package, NO_CARRIERS
+    queue = [(start, unit) for unit in start.seeds.carriers]
     followed: set[tuple[Module, str]] = set()
     for module, unit in queue:
         for name, is_global in _handed_on(finder, module, unit):
@@ -32,11 +29,8 @@ def spread(finder: Launches) -> Carriers:
             else:
                 found = [(module, mention.unit) for mention in module.mentions(name)]
             queue += [(m, u) for m, u in dict.fromkeys(found) if m.outline.units[u].kind != "class"]
-    units = defaultdict(list)
-    for module, unit in dict.fromkeys(queue):
-        if module.path in package.modules:
-            units[module.path].append(unit)
-    return finder.carriers._replace(units=dict(units))
+    units = frozenset((m.path, unit) for m, unit in queue if m.path in package.modules)
+    return finder.carriers._replace(units=units)
 
 
 def _handed_on(finder: Launches, module: Module, unit: int) -> Iterator[tuple[str, bool]]:

@@ -11,6 +11,7 @@ from devguard.analysis.values import Class, Definition
 from devguard.summary import Kind
 
 _NEAR = 3  # how many definitions away a guard may be
+_LARGE_PACKAGE = 1_000  # files; there, only one
 _MANY_FILES = 8
 
 
@@ -53,12 +54,14 @@ class Classes:
         """The classes whose `self` may be an instance of this one."""
         return self.family(definition) + self.ancestors(definition)[1:]
 
-    def guard_is_near(self, definition: Definition, steps: int = _NEAR) -> bool:
+    def guard_is_near(self, definition: Definition, steps: int | None = None) -> bool:
         """Whether this code, or code that uses it, may hold a guard.
 
         If not, whatever it does with an instance is unguarded, and need not be parsed to know it.
         """
         owner = definition.outlined.owner
+        if steps is None:
+            steps = _NEAR if len(self._resolver.package.modules) < _LARGE_PACKAGE else 1
         return self._is_near(
             unit_definition(definition.module, definition.unit if owner < 0 else owner), steps
         )

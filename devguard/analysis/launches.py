@@ -35,7 +35,7 @@ from devguard.analysis.values import (
     Result,
     Value,
 )
-from devguard.summary import Carriers
+from devguard.summary import NO_CARRIERS
 
 _CONTAINERS = ("builtins.", "typing.", "collections.", "weakref.", "queue.", "torch.nn.")
 _COMPILED_RUN_STREAM = 3  # `compiled.run(grid_x, grid_y, grid_z, stream, ...)`
@@ -54,14 +54,14 @@ class Launches:
     def __init__(self, resolver: Resolver) -> None:
         self.resolver = resolver
         self._packs = resolver.packs
-        known = self._packs.words(
+        self._known = self._packs.words(
             "launchers", "callable-kernels", "kernel-builders", "kernel-modules"
         )
-        self.carriers = Carriers({}, known, frozenset())
+        self.carriers = NO_CARRIERS
 
     def find(self, module: Module) -> list[Launch]:
         found: dict[Call, Launch] = {}
-        carrying = self.carriers.units.get(module.path, [])
+        carrying = {unit for path, unit in self.carriers.units if path == module.path}
         for unit in sorted({*module.seeds.launches, *carrying}):
             for function in self._host_code(module, unit):
                 found |= (
@@ -185,10 +185,10 @@ class Launches:
         return call.argument(position, "stream", "hStream")
 
     def may_carry(self, term: Term, module: Module) -> bool:
-        imports = module.outline.imports
+        imports, words = module.outline.imports, self._known | self.carriers.words
         return any(
-            (name := last_name(each)) in self.carriers.words
-            or any(entry.name in self.carriers.words for entry in imports.get(name, ()))
+            (name := last_name(each)) in words
+            or any(entry.name in words for entry in imports.get(name, ()))
             or (isinstance(each, Index) and _looks_like_grid(each.key))
             for each in walk(term)
         )

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable
 from functools import cached_property, wraps
 from hashlib import sha256
-from importlib.util import decode_source
+from io import BytesIO
+from tokenize import detect_encoding
 from typing import Any, TypeVar, cast
 
 from devguard.analysis.syntax import limits
@@ -52,15 +53,18 @@ def read_bytes(path: str) -> bytes:
 
 
 def _with_lf(data: bytes) -> bytes:
-    """`decode_source` looks for the coding line before it translates line ends."""
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
+def encoding_of(data: bytes) -> str:
+    return detect_encoding(BytesIO(_with_lf(data)).readline)[0]
 
 
 def decode(data: bytes) -> str:
     if b"\0" in data:
         raise SourceError("cannot decode: it has null bytes, as UTF-16 does; save it as UTF-8")
     try:
-        return decode_source(_with_lf(data))
+        return _with_lf(data).decode(encoding_of(data))
     except (SyntaxError, UnicodeError, LookupError) as error:
         raise SourceError(f"cannot decode: {error}") from None
 

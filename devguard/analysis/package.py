@@ -49,7 +49,7 @@ class Package:
                 return _EVERYTHING  # a package came or went
             if _setters(before) != _setters(now):
                 return _EVERYTHING
-            mask |= bit(path) | (bit("carriers") if now.hits and now.hits.may_carry else 0)
+            mask |= bit(path)
             for kind, then, words in zip(Words._fields, before.words, now.words, strict=True):
                 for word in {*then.split()} ^ {*words.split()}:
                     mask |= bit(f"{kind} {word}")

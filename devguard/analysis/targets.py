@@ -1,5 +1,7 @@
 """Tells which values run one particular function when called, and which only lead to it."""
 
+from functools import cached_property
+
 from devguard.analysis.classes import Classes
 from devguard.analysis.resolver import Resolver
 from devguard.analysis.values import Class, Definition, Function, Instance, Outside, Value
@@ -24,11 +26,12 @@ class Target:
         self.is_unique = (
             "_" in name.strip("_") and len(resolver.package.with_word("defined", name)) == 1
         )
-        self._is_alone_in_file = (
-            bool(owner)
-            and not self.is_implicit
-            and function.module.source.masked.count(f"def {name}(") == 1
-        )
+
+    @cached_property
+    def _is_alone_in_file(self) -> bool:
+        source, name = self.function.module.source, self.function.name
+        defined = sum(source.masked.endswith("def ", 0, at) for at in source.occurrences(name))
+        return bool(self.function.owner) and not self.is_implicit and defined == 1
 
     def is_held_by(self, value: Value) -> bool:
         """Whether the value is a class that has the method, or an instance of one."""

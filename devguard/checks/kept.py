@@ -1,5 +1,6 @@
 """What DG006 and DG007 share: the values that a function keeps for later calls."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from devguard.analysis.syntax.facts import (
     Items,
     Op,
     Param,
+    Path,
     Store,
     Term,
     bare,
@@ -62,12 +64,13 @@ def kept_values(function: Definition) -> list[Kept]:
 
 def caches(function: Definition) -> Iterator[Kept]:
     """The stores that happen only when something is found empty. Other state is just replaced."""
-    everything = kept_values(function)
-    for kept in everything:
-        # Several buffers may be made together, under a test of one.
-        together = [each for each in everything if each.store.where.path == kept.store.where.path]
-        if isinstance(kept.store, Call) or any(_is_missing(e, kept.conditions) for e in together):
-            yield kept
+    by_path: dict[Path, list[Kept]] = defaultdict(list)
+    for kept in kept_values(function):
+        by_path[kept.store.where.path].append(kept)
+    for together in by_path.values():  # several buffers may be made under a test of one
+        conditions = together[0].conditions
+        is_cache = any(_is_missing(kept, conditions) for kept in together)
+        yield from (kept for kept in together if is_cache or isinstance(kept.store, Call))
 
 
 def _is_missing(kept: Kept, conditions: list[Term]) -> bool:

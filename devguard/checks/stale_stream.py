@@ -38,7 +38,6 @@ def _reads(analysis: Analysis, term: Term | None, frame: Frame) -> list[Result]:
 
 def _stale(analysis: Analysis, function: Definition) -> Iterator[Kept]:
     module, frame = function.module, function.frame
-    cached = [kept.store for kept in caches(function)]
     for kept in kept_values(function):
         if not _reads(analysis, kept.value, frame):
             continue
@@ -51,6 +50,7 @@ def _stale(analysis: Analysis, function: Definition) -> Iterator[Kept]:
         elif function.scope.yields:
             is_stale = False  # only for the length of a `with`
         elif function.kind == "def":
+            cached = [each.store for each in caches(function)]
             is_stale = (kept.store in cached or not kept.keys) and not _is_refreshed(function, name)
         else:
             is_stale = any(

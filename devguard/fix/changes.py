@@ -1,12 +1,11 @@
 """Turns the fixable findings of each file into its new bytes. Nothing here writes."""
 
 import re
-import tokenize
 from bisect import bisect_right
 from collections import defaultdict
 from typing import NamedTuple
 
-from devguard.analysis.module import Module
+from devguard.analysis.module import Module, encoding_of
 from devguard.analysis.syntax.outline import NO_CLASS, outline
 from devguard.analysis.syntax.source import Source
 from devguard.analysis.syntax.validity import check_syntax
@@ -57,8 +56,7 @@ class FileEditor:
 
     def change(self, findings: list[Finding]) -> Change | None:
         before = self._module.read()
-        # `splitlines` on bytes knows CR line ends, and no others that Python does not.
-        encoding, _ = tokenize.detect_encoding(iter([*before.splitlines(True)[:2], b""]).__next__)
+        encoding = encoding_of(before)
         text = before.decode(encoding)
         if text.encode(encoding) != before:
             raise SourceError(f"not fixed: writing it as {encoding} would change other bytes")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from devguard.analysis.conventions import expected_by
 from devguard.analysis.module import Module
 from devguard.analysis.syntax.outline import NO_CLASS
-from devguard.analysis.syntax.sketch import find_word
+from devguard.analysis.syntax.source import find_word
 from devguard.config import FIX_GUARD, read_toml
 from devguard.files import project_file
 from devguard.project import Project

@@ -8,6 +8,7 @@ from devguard.analysis.analysis import Analysis
 from devguard.analysis.devices import Origin, Place, annotation_names, device_argument
 from devguard.analysis.excuses import Excuses
 from devguard.analysis.launches import Launch
+from devguard.analysis.module import Module, remembered
 from devguard.analysis.resolver import placed
 from devguard.analysis.syntax.facts import (
     ARITHMETIC,
@@ -28,6 +29,8 @@ from devguard.analysis.syntax.facts import (
     children,
     last_name,
 )
+from devguard.analysis.syntax.hits import line_before
+from devguard.analysis.syntax.outline import WORD
 from devguard.analysis.values import Frame
 from devguard.findings import Fix
 
@@ -48,6 +51,10 @@ _BACKEND_CODE = (
     "torch_musa",
     "extra.ascend",
     "extra.cann",
+)
+_ON_HOST = re.compile(
+    r"assert (?:not (\w+)\.is_cuda|(\w+)\.(?:is_cpu|device.*== .*cpu))"
+    r"|(\w+)\.is_pinned|nonlocal (.*)"
 )
 _ENOUGH = 6
 
@@ -130,18 +137,30 @@ def _is_callers(origin: Origin) -> bool:
 
 def _is_suspect(term: Term, frame: Frame) -> bool:
     """Whether the text says that it is on the host, or takes it away where the flow cannot see."""
-    function, name = frame.definition, re.escape(last_name(term))
-    if not function.module.contains(
-        function.unit, "cpu", "pinned", "assert not", "= None\n", "nonlocal"
-    ):
-        return False
+    on_host, cleared = _suspects(frame.definition.module, frame.definition.unit)
+    return last_name(term) in on_host or (
+        last_name(term) in cleared and isinstance(bare(term), Param)
+    )
+
+
+@remembered
+def _suspects(module: Module, index: int) -> tuple[set[str], set[str]]:
+    unit = module.outline.units[index]
+    text = module.source.text[unit.start : unit.end]
     signs = [
-        rf"assert (?:not {name}\.is_cuda|{name}\.is_cpu|{name}\.device.*== .*cpu)",
-        rf"\b{name}\.is_pinned|nonlocal .*\b{name}\b",
-        *[rf"\n\s*{name} = None"] * isinstance(bare(term), Param),
+        line
+        for line in text.split("\n")
+        if "cpu" in line or "is_pinned" in line or "assert not" in line or "nonlocal" in line
     ]
-    text = function.module.source.text[function.outlined.start : function.outlined.end]
-    return any(re.search(sign, text) for sign in signs)
+    on_host = {
+        word
+        for line in signs
+        for found in _ON_HOST.findall(line)
+        for word in WORD.findall(" ".join(found))
+    }
+    return on_host, {
+        line_before(text, found.start()).strip() for found in re.finditer(" = None\n", text)
+    }
 
 
 def _candidates(call: Call) -> Iterator[tuple[Term, bool]]:

@@ -4,10 +4,10 @@ Each search may over-report, since libcst judges what it finds, but must never m
 """
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cache
 
-from devguard.analysis.syntax.sketch import find_word
+from devguard.analysis.syntax.source import find_word
 
 _SUBSCRIPT_CALL = re.compile(r"\][\s)\\]*\((?!\)|https?:|\.\./)")
 _NOT_A_GRID = re.compile(
@@ -22,7 +22,6 @@ _OWNER = re.compile(r"[\w.]+$")
 _CONTAINER = re.compile(r"(?::[^=\n]+)? ?= ?(?:[\[{]|[\w.]*(?:List|Dict|Sequential|dict|list)\()")
 
 _KEYED_STORE = re.compile(r"\] ?= ?(?![ =\d\"']|True|False|None)")
-_STORED_IN = re.compile(r"(?:^\s*|= |^\s*(?:if|else)\b.*: )([\w.]+?)(?:\.setdefault\(.*)?\[[^:]*$")
 _MAKES_TENSOR = re.compile(
     r"device ?=(?!=)|device\)|\.cuda\(|\.to\(|_like\(|\.new_|grid\w*\]\(|\)\]\("
 )
@@ -34,12 +33,19 @@ _TEST = re.compile(r"\b(?:if|elif|in|not|and|or) |\.get\($| is ?$|= [\w.]+\[\w*\
 _TOP_LEVEL = re.compile(r"\n(?=\w)(?:def |class )?(\w+)")
 _NOT_BOUND = re.compile(r"(?:cute|torch|re)\.compile\(|(?:bool|int|float|str)\(")
 _KERNEL_RUN = ("grid=", "grid =", "packed_metadata", "triton.compile")
+_FILLS_ATTRIBUTE = re.compile(r"None:\n\s*((?!self\.)\w+\.\w+) = ")
+_ADDS_ATTRIBUTE = re.compile(r"hasattr\(.*\):\n\s*((?!self\.)\w+\.\w+) = ")
 _DEF = re.compile(r"([ \t]*)(?:async )?def ")
 _STREAM_STORE = re.compile(r"[ \t]*(?:\w+\.\w+[^=(]*|def .*|\w+: [^=]+)=|\S")
 
 
 def line_before(text: str, at: int) -> str:
     return text[text.rfind("\n", 0, at) + 1 : at]
+
+
+def _matches(pattern: str | re.Pattern[str], text: str, rare: str) -> Iterable[re.Match[str]]:
+    """A plain search rules a file out three times sooner than a pattern does."""
+    return re.finditer(pattern, text) if rare in text else ()
 
 
 def subscript_calls(text: str) -> Iterator[int]:
@@ -83,7 +89,7 @@ def bound_grids(text: str) -> Iterator[int]:
 
 def picked_and_called(text: str) -> Iterator[int]:
     """`go = kernel[blocks]`, where `go(...)` follows."""
-    for found in _PICKED.finditer(text) if "triton" in text or "kernel" in text else ():
+    for found in _PICKED.finditer(text) if "triton" in text or "_kernel[" in text else ():
         name = line_before(text, found.start()).strip()
         is_called = (
             name.isidentifier() and text.find(f" {name}(", found.end(), found.end() + 1500) > 0
@@ -134,30 +140,39 @@ def top_level_users(text: str, word: str) -> Iterator[str]:
 
 def _defaulted(text: str) -> list[str]:
     """Parameters like `cache={}`."""
-    return re.findall(r"\b(\w+)=\{\}", text) if "={}" in text else []
+    return re.findall(
+        r"(\w+)=\{\}",
+        "\n".join(line_before(text, m.end()) for m in _matches(r"=\{\}", text, "={}")),
+    )
 
 
 def _stores(text: str) -> Iterator[tuple[int, str]]:
     for found in _KEYED_STORE.finditer(text):
-        owner = _STORED_IN.search(line_before(text, found.start()))
-        if owner and not _NOT_BOUND.match(text, found.end()):
-            yield found.start(), owner[1]
-    for found in re.finditer(r"setdefault\(", text):
+        line = line_before(text, found.start()).lstrip()
+        line = line.rpartition(": ")[2] if line.startswith(("if ", "else")) else line
+        head, bracket, _ = line.partition("[")
+        if bracket and ":" not in line and not _NOT_BOUND.match(text, found.end()):
+            yield found.start(), head.partition(".setdefault(")[0].rpartition("= ")[2].strip()
+    for found in _matches(r"setdefault\(", text, "setdefault"):
         if owner := _OWNER.search(line_before(text, found.start() - 1)):
             yield found.start(), owner[0]
-    for found in re.finditer(r"global ([\w, ]+)", text):
+    for found in _matches(r"global ([\w, ]+)", text, "global "):
         if not line_before(text, found.start()).strip():
             yield from ((found.start(), name) for name in found[1].replace(",", " ").split())
-    for found in re.finditer(r"(?:is None:|hasattr\(.*\):)\n\s*((?!self\.)\w+\.\w+) = ", text):
-        yield found.start(1), found[1]
+    for found in (*_FILLS_ATTRIBUTE.finditer(text), *_matches(_ADDS_ATTRIBUTE, text, "hasattr")):
+        if (
+            found[1].partition(".")[2]
+            in line_before(text, found.start()) + found[0].partition("\n")[0]
+        ):
+            yield found.start(1), found[1]
 
 
 def _is_tested(name: str, body: str) -> bool:
     """Whether the name is looked up, or stands in a condition."""
     lines = (line_before(body, at) + body[at : at + len(name) + 5] for at in find_word(body, name))
-    return any(sign in body for sign in ("KeyError", "setdefault", "hasattr(")) or any(
-        _TEST.search(line) for line in lines
-    )
+    return any(
+        sign in body for sign in ("KeyError", f"{name}.setdefault", f'"{name}"', f"'{name}'")
+    ) or any(_TEST.search(line) for line in lines)
 
 
 def kept_streams(text: str, word: str, may_launch: bool) -> Iterator[int]:
@@ -165,7 +180,7 @@ def kept_streams(text: str, word: str, may_launch: bool) -> Iterator[int]:
     for at in find_word(text, word):
         line = line_before(text, at)
         if line.lstrip().startswith("self."):
-            yield from [at] * may_launch
+            yield from [at] * (may_launch and "=" in line)
         elif _STREAM_STORE.match(line) or not Functions(text).at(at):
             yield at
 

@@ -4,8 +4,8 @@ Three rewrites, all understood by the visitor:
 
 - libcst's position metadata costs three times the parse. It keeps all whitespace, though, so each
   call's `(` and each `=` gets its number in front of it, in binary, as blanks and tabs.
-- Half of a launching function is lines of plain arguments or parameters, such as `x.stride(0),`
-  and `n: int = 1,`. Each run of such lines is folded into one name.
+- Half of a launching function is plain arguments or parameters, such as `x.stride(0),`
+  and `n: int = 1,`. Each run of them is folded into one name.
 - Much of the rest asserts, or works out sizes. Each run of such statements is folded too, keeping
   only the names that it binds and the attributes that it reads.
 """
@@ -28,7 +28,9 @@ _ANNOTATION = r"[\w.]+(?:\[[\w.]+\])?(?: \| [\w.]+)*"
 _SIZE = r"(?:(?<=\.stride)|(?<=\.size))\(-?\d\)|(?<=\.shape)\[-?\d\]"
 _VALUE = rf"\d+|{_NAME}(?:\.{_NAME})*(?:{_SIZE})?"
 _ITEM = rf"(?:{_NAME}(?: ?= ?(?:{_VALUE})|: {_ANNOTATION}(?: = (?:{_VALUE}))?)|{_VALUE})"
-_ITEMS = re.compile(rf"\n(?<=[(,]\n)(?:[ \t]*{_ITEM},(?: {_ITEM},)* *\n){{2,}}", re.ASCII)
+_ITEM_LINES = re.compile(rf"\n(?<=[(,]\n)((?:[ \t]*{_ITEM},(?: {_ITEM},)* *\n){{2,}})", re.ASCII)
+_ITEM_LIST = re.compile(rf"\((?<=\w\()\s*({_ITEM}(?:, {_ITEM})+)\s*\)", re.ASCII)
+_BLANK_LINES = re.compile(r"\n(?: *\n)+")
 _CALLEE = re.compile(r"[\w)\]]\($")
 
 _DULL = re.compile(
@@ -61,8 +63,9 @@ class Marked:
     def __init__(self, source: Source, text: str, masked: str, start: int) -> None:
         self.original = text
         self._runs: list[list[str]] = []
+        blanks = [(found.start(), found.end(), "\n") for found in _BLANK_LINES.finditer(masked)]
         folds = sorted(
-            [*self._items(source, masked, start), *self._statements(source, masked, start)]
+            [*self._items(source, masked, start), *self._statements(source, masked, start), *blanks]
         )
         cuts, edits, done = list[int](), list[Edit](), 0
         for fold in (*folds, (len(text), len(text), "")):
@@ -91,12 +94,11 @@ class Marked:
         return f"{_FOLDED}{len(self._runs) - 1}"
 
     def _items(self, source: Source, masked: str, start: int) -> Iterator[Edit]:
-        for found in _ITEMS.finditer(masked):
-            if _is_in_call(source, start + found.start()):
-                items = found[0].split(",")[:-1]
+        for found in (*_ITEM_LINES.finditer(masked), *_ITEM_LIST.finditer(masked)):
+            if _is_in_call(source, start + found.start(1)):
+                items = [item.strip() for item in found[1].rstrip(", \n").split(",")]
                 # With a keyword or a default it must stay one, to be valid where it stands.
-                name = self._name([item.strip() for item in items]) + "=0" * ("=" in items[0])
-                yield found.start(), found.end(), name + ","
+                yield *found.span(1), self._name(items) + "=0" * ("=" in items[0]) + ","
 
     def _statements(self, source: Source, masked: str, start: int) -> Iterator[Edit]:
         """`a=` stands for a name that gets a number, and `a.b` for an attribute that is read."""

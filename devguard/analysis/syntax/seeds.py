@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from devguard.analysis.syntax import hits as searches
 from devguard.analysis.syntax.outline import WORD, Outline
-from devguard.analysis.syntax.sketch import find_word
-from devguard.analysis.syntax.source import Source
+from devguard.analysis.syntax.source import Source, find_word
 from devguard.packs import Packs
 
 SUPPRESSION = "devguard:"

@@ -4,7 +4,6 @@ Most callers hold no guard, and parsing them all would take longer than the rest
 """
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from devguard.analysis.syntax.outline import Outline, Unit
@@ -23,7 +22,6 @@ _HANDED_ON = re.compile(
 )
 _RECEIVER = re.compile(r"\(\s*(\w+)")
 _AFTER = re.compile(r"((?:\.\w+)*)[ \t]*(\(|=(?!=)|:[^=\n]+=(?!=))?")
-_WHOLE_WORD = re.compile(r"(?<!\w)\w+(?!\w)")
 
 
 class Chain(NamedTuple):
@@ -85,7 +83,7 @@ def handed_on(source: Source, unit: Unit) -> tuple[Chain, ...]:
 
 def mentions(source: Source, outline: Outline, name: str) -> list[Mention]:
     """Each use of the word in code, other than in an import or as the name of a definition."""
-    found = ((at, outline.unit_at(at)) for at in find_word(source.masked, name))
+    found = ((at, outline.unit_at(at)) for at in source.occurrences(name))
     return [
         _mention(source, outline.units[index], index, at, at + len(name))
         for at, index in found
@@ -137,15 +135,6 @@ def _covers(source: Source, keyword_at: int, at: int, keyword: str) -> bool:
         if source.depth(keyword_at, ending.start()) <= 0:
             return False
     return True
-
-
-def find_word(text: str, word: str, start: int = 0, end: int | None = None) -> Iterator[int]:
-    at = text.find(word, start, end)
-    while at >= 0:
-        found = _WHOLE_WORD.match(text, at)
-        if found and found.end() == at + len(word):
-            yield at
-        at = text.find(word, at + len(word), end)
 
 
 def _is_declared(source: Source, unit: Unit, at: int) -> bool:

@@ -1,6 +1,8 @@
 """A file's text, with a copy in which strings and comments are masked, and positions in both."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate
 from keyword import iskeyword
@@ -18,6 +20,8 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 _FORMAT_PREFIX = re.compile(r"(?<!\w)(?:[ft]r?|r[ft])$", re.IGNORECASE)
+_WHOLE_WORD = re.compile(r"(?<!\w)\w+")
+_SEARCHES_PER_INDEX = 200  # indexing every word costs about as much as this many searches
 _BRACKET = re.compile(r"[()\[\]{}]")
 _AS_PARENS = str.maketrans("[]{}", "()()")
 
@@ -38,6 +42,7 @@ class Source:
     def __init__(self, text: str) -> None:
         self.text = text
         self._last_row = 0, 1
+        self._searches = 0
         parts = self._split()
         parts[1::2] = [(" " if part[0] == "#" else '"') * len(part) for part in parts[1::2]]
         self.masked = "".join(parts).replace("\\\n", "  ")
@@ -62,6 +67,20 @@ class Source:
         starts = accumulate(map(len, parts), initial=0)
         pairs = list(zip(starts, parts, strict=False))[1::2]
         return [(start, part) for start, part in pairs if part[0] == "#"]
+
+    def occurrences(self, word: str) -> Iterable[int]:
+        """Where the word stands in code."""
+        self._searches += 1
+        if self._searches < _SEARCHES_PER_INDEX:
+            return find_word(self.masked, word)
+        return self._words.get(word, ())
+
+    @cached_property
+    def _words(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for word in _WHOLE_WORD.finditer(self.masked):
+            found[word[0]].append(word.start())
+        return found
 
     @cached_property
     def _parens(self) -> str:
@@ -141,6 +160,15 @@ class Source:
         while at and self.masked[at - 1] in blanks:
             at -= 1
         return at
+
+
+def find_word(text: str, word: str) -> Iterator[int]:
+    at = text.find(word)
+    while at >= 0:
+        found = _WHOLE_WORD.match(text, at)
+        if found and found.end() == at + len(word):
+            yield at
+        at = text.find(word, at + len(word))
 
 
 def line_end(text: str, at: int) -> int:
