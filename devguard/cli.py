@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         add(flag, action="extend", type=_comma_list, metavar="CODE", help=f"{what} these rules")
     add("--statistics", action="store_true", help="count findings by rule and by entry point")
     add("--baseline", metavar="FILE", help="report only findings that are not in this file")
+    add("--no-baseline", action="store_true", help="report the baselined findings too")
     add("--write-baseline", nargs="?", const="", metavar="FILE", help="accept today's findings")
     add("--exit-zero", action="store_true", help="exit with 0 even if there are findings")
     add("-q", "--quiet", action="store_true", help="print findings and errors, but no summary")

@@ -59,7 +59,7 @@ def _baseline(args: Namespace, job: Job) -> Baseline | None:
     file = args.baseline or _main_config(job).baseline
     if args.write_baseline is not None:
         return Baseline(args.write_baseline or file or DEFAULT_NAME, must_exist=False)
-    return Baseline(file, must_exist=True) if file else None
+    return Baseline(file, must_exist=True) if file and not args.no_baseline else None
 
 
 def _finish(problems: list[Problem], status: int) -> int:

@@ -39,7 +39,7 @@ class Job:
 
     def _each(self, work: Callable[[Group, Run], Iterable[Row]]) -> list[Row]:
         def one(group: Group) -> tuple[list[Row], list[Problem], int]:
-            run = self._run(group)
+            run = self._latest = self._run(group)  # kept, since freeing the last is wasted time
             self.problems += run.problems()
             return list(work(group, run)), self.problems, self.fixed
 

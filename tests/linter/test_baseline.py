@@ -70,3 +70,7 @@ def test_a_bad_baseline_is_refused_and_not_overwritten(adopted, content, cause):
         assert status == 2
         assert cause in err
     assert adopted.read("known.json") == content
+
+
+def test_no_baseline_shows_the_accepted_findings(adopted):
+    assert adopted.findings("--no-baseline") == [("lib/ops.py", BARE_ROW, "DG001")]
