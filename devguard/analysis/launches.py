@@ -197,7 +197,7 @@ class Launches:
         if isinstance(value, Outside):
             return "launchers" in self._packs.roles(value.name)
         if isinstance(value, Plain):
-            return isinstance(value.term, Index) and self._is_grid_launch(value.term, value.frame)
+            return isinstance(value.term, Index) and self._is_launcher(value.term, value.frame)
         if isinstance(value, Function):  # TileLang's eager form, which takes the tensors itself
             return self.is_builder(value) and not _returns_program(value.definition)
         if not isinstance(value, Result):
@@ -207,6 +207,14 @@ class Launches:
         ):
             return True
         return self.is_builder(value.callee) and not self.launches_when_called(value.callee)
+
+    def _is_launcher(self, index: Index, frame: Frame) -> bool:
+        """Kept for later, `unknown[(a, b)]` is more often a lookup in a table than a launcher."""
+        parts = index.key.values if isinstance(index.key, Items) else ()
+        is_key = len(parts) > 1 and all(isinstance(p, Param | Local | Attr) for p in parts)
+        if is_key and "kernel" not in last_name(index.base).lower():
+            return bool(self.is_kernel(index.base, frame))
+        return self._is_grid_launch(index, frame)
 
     def is_builder(self, value: Value) -> bool:
         """A function under `tilelang.jit`, whose result is a kernel."""

@@ -25,6 +25,7 @@ from devguard.analysis.syntax.facts import (
     last_name,
     walk,
 )
+from devguard.analysis.syntax.outline import NO_CLASS
 from devguard.analysis.syntax.sketch import Chain
 from devguard.analysis.tracking import tracked
 from devguard.analysis.values import (
@@ -125,12 +126,9 @@ class Resolver:
 
     def _global(self, term: Free, frame: Frame) -> list[Option]:
         found = self.expand(names.free_name(self.package, term.name, frame))
-        if (
-            not found
-            and not frame.definition.index
-            and term.name in frame.definition.module.outline.imports
-        ):
-            return []  # the branch on which an import does not run
+        here = frame.definition
+        if not found and not here.index and (NO_CLASS, term.name) in here.module.outline.binders:
+            return []  # the branch on which the module does not bind it
         return found or [(Outside(f"?.{term.name}", ANYTHING), ())]
 
     def _parameter(self, param: Param, frame: Frame) -> list[Option]:
