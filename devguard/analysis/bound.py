@@ -93,7 +93,8 @@ def _returned(analysis: Analysis, frame: Frame) -> Iterator[Bound]:
 def _tensor(analysis: Analysis, call: Call, frame: Frame) -> Iterator[Bound]:
     name, device = last_name(call), device_argument(call)
     places = analysis.devices.allocated_on(call, frame)
-    if not places and (name.endswith("_like") or name.startswith("new_")):
+    is_like = name.endswith("_like") and analysis.resolver.roles(call.func, frame)  # not numpy's
+    if not places and (is_like or name.startswith("new_")):
         device = children(call.func)[0] if name.startswith("new_") else call.argument(0, "input")
         places = analysis.devices.tensor_places(device, frame) if device else set()
     if Place.GIVEN not in places and places - {Place.HOST}:

@@ -38,6 +38,7 @@ from devguard.analysis.values import (
 from devguard.summary import NO_CARRIERS
 
 _CONTAINERS = ("builtins.", "typing.", "collections.", "weakref.", "queue.", "torch.nn.")
+_NOT_SIZES = ("dtype", "type", "device", "str", "int", "float", "bool", "Any")
 _COMPILED_RUN_STREAM = 3  # `compiled.run(grid_x, grid_y, grid_z, stream, ...)`
 
 
@@ -117,16 +118,16 @@ class Launches:
     def _is_grid_launch(self, index: Index, frame: Frame, call: Call | None = None) -> bool:
         shaped = _looks_like_grid(index.key)
         key = bare(index.key)
-        if not shaped and (
-            isinstance(key, Const) or (isinstance(key, Op) and isinstance(index.base, Attr))
-        ):
+        is_name = isinstance(key, Const) or (isinstance(key, Free) and key.name in _NOT_SIZES)
+        if not shaped and (is_name or (isinstance(key, Op) and isinstance(index.base, Attr))):
             return False
         known = self.is_kernel(index.base, frame)
         if known is None and not shaped and isinstance(bare(index.base), Param):
             known = any(
                 self.is_kernel(index.base, each) for each in self.calls_of(frame.definition)
             )
-        return shaped and (call is None or bool(call.arguments)) if known is None else known
+        takes_data = call is None or not all(isinstance(each, Const) for each in call.arguments)
+        return shaped and takes_data if known is None else known
 
     def calls_of(self, function: Definition) -> Iterator[Frame]:
         """The function as its own file calls it, to see what a parameter holds."""
@@ -267,4 +268,4 @@ def _is_not_size(term: Term) -> bool:
         return not isinstance(term.value, int)
     if isinstance(term, Call):  # `type(x)`, or an object such as `OptLevel(2)`
         return name == "type" or name[:1].isupper()
-    return name in ("dtype", "type", "device", "str", "int", "float", "bool", "Any")
+    return name in _NOT_SIZES

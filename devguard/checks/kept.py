@@ -102,11 +102,15 @@ def _without_keys(target: Term) -> tuple[Term, list[Term]]:
         if isinstance(target, Index):
             keys.append(target.key)
             target = bare(target.base)
-        elif isinstance(target, Call) and isinstance(target.func, Attr) and target.args:
+        elif isinstance(target, Call) and isinstance(target.func, Attr) and _is_lookup(target):
             keys.append(target.args[0])
             target = bare(target.func.base)
         else:
             return target, keys
+
+
+def _is_lookup(call: Call) -> bool:
+    return bool(call.args) and last_name(call) in ("get", "setdefault", "pop")
 
 
 def cache_decorator(analysis: Analysis, function: Definition) -> Span | None:

@@ -235,7 +235,8 @@ def spelling(term: Term) -> str:
         case Index():
             return f"{spelling(term.base)}[...]"
         case Call():
-            return f"{spelling(term.func)}({', '.join(map(spelling, term.args[:1]))})"
+            shown = [*map(spelling, term.args[:1]), *["..."] * (len(term.args) > 1)]
+            return f"{spelling(term.func)}({', '.join(shown)})"
         case Const():
             return repr(term.value)
         case Choice():
