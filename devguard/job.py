@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from devguard.baseline import Baseline
 from devguard.cache import Knowledge
-from devguard.errors import SourceError
+from devguard.errors import DevguardError, SourceError
 from devguard.findings import Finding, Listed, Problem
 from devguard.fix.write import replace_file
 from devguard.parallel import apart
@@ -39,9 +39,17 @@ class Job:
 
     def _each(self, work: Callable[[Group, Run], Iterable[Row]]) -> list[Row]:
         def one(group: Group) -> tuple[list[Row], list[Problem], int]:
-            run = self._latest = self._run(group)  # kept, since freeing the last is wasted time
-            self.problems += run.problems()
-            return list(work(group, run)), self.problems, self.fixed
+            found: list[Row] = []
+            try:
+                run = self._latest = self._run(group)  # kept, since freeing the last takes time
+                self.problems += run.problems()
+                found += work(group, run)
+            except (DevguardError, OSError):
+                raise
+            except Exception as error:  # a bug of ours: the other packages are still checked
+                cause = f"not checked, because of an error in devguard: {error!r}"
+                self.problems.append(Problem(group.top, cause))
+            return found, self.problems, self.fixed
 
         rows: list[Row] = []
         try:
@@ -104,7 +112,8 @@ class Job:
 
     def was_checked(self, path: str, code: str) -> bool:
         """Whether this run would have reported the rule in that file, had it been broken there."""
-        if any(problem.path == path and problem.is_fatal for problem in self.problems):
+        failed = (problem.path for problem in self.problems if problem.is_fatal)
+        if any(path == each or path.startswith(each + os.sep) for each in failed):
             return False
         if path in self._checked:
             return code in self.workspace.configs.of(os.path.dirname(path)).codes_for(path)

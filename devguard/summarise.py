@@ -79,7 +79,7 @@ class Summariser:
 
     def node(self, function: FunctionId, exact: bool, thorough: bool) -> Node:
         """Above a launching function, the first unguarded edge will do unless more is asked for."""
-        analysis, module = self._analysis, self._package.modules[function.path]
+        analysis, module = self._analysis, self._package.file(function.path)
         definition = Definition.of(module, function.unit, function.scope)
         decorators = _lean(analysis.guards.of_decorators(definition))
         if decorators.kind is Kind.GUARD:

@@ -65,12 +65,17 @@ class Package:
         return frozenset(name for m in self.modules.values() for name in _setters(m.record))
 
     def module_at(self, location: Location | None) -> Module | None:
-        if location is None or location in self.modules or not location.endswith(".py"):
-            return self.modules.get(location or "")
-        if location not in self._neighbours:
+        is_file = location in self.modules or (location or "").endswith(".py")
+        return self.file(location) if location and is_file else None
+
+    def file(self, path: str) -> Module:
+        """One of the package's files, or one of a neighbour's that it imports."""
+        if path in self.modules:
+            return self.modules[path]
+        if path not in self._neighbours:
             seeder: Seeder = next(iter(self.modules.values())).seeder
-            self._neighbours[location] = Module.scan(location, seeder, None, None)
-        return self._neighbours[location]
+            self._neighbours[path] = Module.scan(path, seeder, None, None)
+        return self._neighbours[path]
 
     def dotted(self, location: Location) -> str:
         """The name by which a module of the package is imported."""

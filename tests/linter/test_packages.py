@@ -5,6 +5,8 @@ import os
 import pytest
 from linter_support import BARE, BARE_ROW, KERNEL
 
+from devguard.workspace import Workspace
+
 HELPER = "import torch\n\ndef on(x):\n    return torch.cuda.device(x.device)\n"
 NO_HELPER = "import contextlib\n\ndef on(x):\n    return contextlib.nullcontext()\n"
 CALLER = "from {0}kernels import run\nfrom {0}scope import on\n\n"
@@ -103,3 +105,27 @@ def test_a_caller_that_cannot_be_parsed_is_an_error(library):
 def test_a_neighbours_broken_config_is_not_read(project):
     project.write({"many/a/ops.py": BARE, "many/b/pyproject.toml": "[", "many/b/c.py": ""})
     assert project.files("many/a/ops.py") == ["many/a/ops.py"]
+
+
+def test_a_base_class_in_a_neighbouring_package_can_be_the_caller(project):
+    base = "class Base:\n    def start(self, x):\n        self.step(x)\n"
+    layer = "from core.base import Base\n\nclass Layer(Base):\n"
+    layer += "    def step(self, x):\n        bump[(1,)](x)\n"
+    project.write({"core/__init__.py": "", "core/base.py": base, "pyproject.toml": ""})
+    project.write({"lib/__init__.py": "", "lib/layer.py": KERNEL + layer})
+    assert project.files("lib") == ["lib/layer.py"]
+
+
+def test_an_error_of_ours_fails_one_package_and_keeps_its_baseline(library, monkeypatch):
+    library.write({"lib/scope.py": NO_HELPER, "tools/__init__.py": "", "tools/ops.py": BARE})
+    library.run("check", "--write-baseline")
+    accepted, opened = library.read("devguard-baseline.json"), Workspace.open
+    monkeypatch.setattr(
+        Workspace, "open", lambda self, g, old: 1 / 0 if "lib" in g.top[-3:] else opened(self, g)
+    )
+    status, out, err = library.run("check")
+    assert status == 2
+    assert "tools/ops.py" in out
+    assert err.startswith("error: lib: not checked, because of an error in devguard")
+    library.run("check", "--write-baseline")
+    assert library.read("devguard-baseline.json") == accepted
