@@ -183,7 +183,8 @@ class Devices:
             return self.places(device, frame)
         if method in ("cuda", "xpu"):
             return {Place.CURRENT}
-        if method in ("cpu", "pin_memory", "numpy"):
+        pinned = call.keywords.get("pin_memory")
+        if method in ("cpu", "pin_memory", "numpy") or (isinstance(pinned, Const) and pinned.value):
             return {Place.HOST}
         allocates = last_name(call) in self._resolver.packs.words("allocators")
         if allocates and "allocators" in self._resolver.roles(func, frame):

@@ -60,7 +60,8 @@ def _is_shared(kept: Kept, function: Definition) -> bool:
     if not isinstance(holder, Attr) or last_name(holder.base) in ("cls", "type", function.name):
         return True
     if kept.on_instance or (kept.keys and isinstance(holder.base, Free)):
-        return bool(kept.keys and CACHE_NAME.search(holder.name))
+        is_registry = holder.name in ("_buffers", "_modules")  # nn.Module's, which `.to()` moves
+        return bool(kept.keys and CACHE_NAME.search(holder.name)) and not is_registry
     return True
 
 
