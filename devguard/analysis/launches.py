@@ -30,6 +30,7 @@ from devguard.analysis.values import (
     Definition,
     Frame,
     Function,
+    Instance,
     Outside,
     Plain,
     Result,
@@ -155,6 +156,8 @@ class Launches:
             return bool(value.definition.decorator_heads) or None  # no plain function is indexed
         if isinstance(value, Class) or value.name.startswith(_CONTAINERS):
             return False
+        if isinstance(value, Instance) and _is_table(value):
+            return False
         if isinstance(value, Plain):
             return False if isinstance(value.term, Items) else None
         roles = self._packs.roles(value.name)
@@ -228,6 +231,13 @@ class Launches:
             )
         builds = isinstance(value, Result) and "kernel-builders" in self._packs.roles(value.name)
         return builds and isinstance(value, Result) and bool(value.call.args)
+
+
+def _is_table(instance: Instance) -> bool:
+    """Its class can be indexed, in a file that has nothing to do with kernels."""
+    module, unit = instance.definition.module, instance.definition.unit
+    is_indexed = (unit, "__getitem__") in module.outline.binders
+    return is_indexed and not module.contains(-1, "grid", "kernel", "Kernel", "launch", "triton")
 
 
 def _returns_program(definition: Definition) -> bool:

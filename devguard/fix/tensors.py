@@ -56,6 +56,9 @@ _ON_HOST = re.compile(
     r"assert (?:not (\w+)\.is_cuda|(\w+)\.(?:is_cpu|device.*== .*cpu))"
     r"|(\w+)\.is_pinned|nonlocal (.*)"
 )
+_ONLY_TORCH = (
+    r"\.(?:data_ptr|is_cuda|contiguous|stride|numel)\b|: *(?:torch\.)?Tensor|\s*= *torch\."
+)
 _ENOUGH = 6
 
 
@@ -120,12 +123,27 @@ def _tensors(analysis: Analysis, launch: Launch, at: Call) -> tuple[str, ...]:
             analysis, term, frame, at.where.path
         ):
             continue
+        if _may_be_another_array(analysis, name, frame):
+            continue
         origins = analysis.devices.origins(term, frame)
         if origins and all(map(_is_callers, origins)) and not _is_suspect(term, frame):
             is_fresh[name] = any(isinstance(origin.term, Call) for origin in origins)
         if len(is_fresh) == _ENOUGH:
             break
     return tuple(sorted(is_fresh, key=is_fresh.__getitem__))  # inputs before allocations
+
+
+def _may_be_another_array(analysis: Analysis, name: str, frame: Frame) -> bool:
+    """CuPy's and Numba's arrays have a `.shape` too, and torch's guard would fail on them."""
+    module, unit = frame.definition.module, frame.definition.outlined
+    imports = (each for entries in module.outline.imports.values() for each in entries)
+    arrays = analysis.packs.words("array-packages")
+    if not module.contains(-1, *arrays) or arrays.isdisjoint(
+        each.module.partition(".")[0] for each in imports
+    ):
+        return False
+    sign = re.compile(rf"(?<![\w.]){re.escape(name)}(?:{_ONLY_TORCH})")
+    return not sign.search(module.source.masked, unit.start, unit.end)
 
 
 def _is_callers(origin: Origin) -> bool:

@@ -196,3 +196,19 @@ def test_only_named_files_are_changed(project):
     project.write({"lib/__init__.py": "", "lib/ops.py": BARE, "lib/api.py": caller})
     assert project.run("--fix", "lib/api.py").status == 1
     assert project.read("lib/ops.py") == BARE
+
+
+@pytest.mark.parametrize(
+    ("argument", "is_fixed"), [("x", False), ("x.data_ptr()", True)], ids=["array", "tensor"]
+)
+def test_only_a_torch_tensor_is_given_to_the_guard(project, argument, is_fixed):
+    source = f"""
+        import cupy
+
+        scale = cupy.RawKernel("", "scale")
+
+        def run(x):
+            size = x.shape[0]
+            scale((size,), (1,), ({argument},))
+        """
+    assert (GUARD in project.fixed(source)) == is_fixed
