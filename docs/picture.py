@@ -17,4 +17,5 @@ run = subprocess.run(COMMAND, cwd=DOCS.parent, env=os.environ | colour, capture_
 console = Console(record=True, width=92, file=io.StringIO())
 console.print(Text.from_ansi(f"$ {' '.join(COMMAND)}\n{run.stdout.decode().rstrip()}"))
 picture = console.export_svg(title="devguard", unique_id="devguard")
+picture = picture.replace("<text ", '<text xml:space="preserve" ')
 (DOCS / "finding.svg").write_text(re.sub(r"@font-face \{.*?\}\s*", "", picture, flags=re.DOTALL))
