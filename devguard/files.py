@@ -13,24 +13,16 @@ from devguard.findings import Problem
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-_TOOL_FOLDERS = frozenset(
-    ("__pycache__", "__pypackages__", "_build", "buck-out", "dist", "node_modules", "site-packages")
-) | {".bzr", ".direnv", ".eggs", ".git", ".hg", ".ipynb_checkpoints", ".mypy_cache", ".nox"}
-_TOOL_FOLDERS |= {
-    ".pants.d",
-    ".pyenv",
-    ".pytest_cache",
-    ".ruff_cache",
-    ".svn",
-    ".tox",
-    ".venv",
-    "venv",
+_TOOL_FOLDERS = {
+    *(".bzr", ".direnv", ".eggs", ".git", ".hg", ".ipynb_checkpoints", ".mypy_cache", ".nox"),
+    *(".pants.d", ".pyenv", ".pytest_cache", ".ruff_cache", ".svn", ".tox", ".venv", "venv"),
+    *("__pycache__", "__pypackages__", "_build", "buck-out", "dist", "node_modules"),
+    "site-packages",
 }
 _FILES_SAMPLED = 200
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
-Ignores = tuple[
-    tuple[str, "GitIgnoreSpec"], ...
-]  # each .gitignore's folder and patterns, nearest first
+# Each .gitignore's folder and patterns, nearest first.
+Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
 
 
 def ancestors(folder: str) -> list[str]:
@@ -94,12 +86,8 @@ class Files:
                 if entry.is_dir(follow_symlinks=False):
                     if not _is_tool_folder(entry) and not _ignored(entry.path + "/", ignores):
                         folders.append(entry.path)
-                elif entry.name.endswith(".py") and not _ignored(entry.path, ignores):
-                    files += (
-                        [entry.path]
-                        if entry.is_file(follow_symlinks=False) or os.path.isfile(entry)
-                        else []
-                    )
+                elif _is_python(entry) and not _ignored(entry.path, ignores):
+                    files.append(entry.path)
         return self._listings[folder]
 
     def _ignores_in(self, folder: str) -> Ignores:
@@ -160,6 +148,13 @@ def _is_project(folder: str) -> bool:
 
 def _has_init(folder: str) -> bool:
     return os.path.isfile(os.path.join(folder, "__init__.py"))
+
+
+def _is_python(entry: os.DirEntry[str]) -> bool:
+    """`isfile` is slower, but follows links without failing on a loop."""
+    if not entry.name.endswith(".py"):
+        return False
+    return entry.is_file(follow_symlinks=False) or os.path.isfile(entry)
 
 
 def _is_tool_folder(entry: os.DirEntry[str]) -> bool:

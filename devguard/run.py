@@ -43,14 +43,11 @@ class Run:
         for path, summary in self.project.files.items():
             for verdict in self._verdicts(path):
                 if verdict.is_finding and self._is_shown(verdict):
-                    entries = (
-                        self._entry_points[verdict.launch.function]
-                        if with_entry_points and verdict.way
-                        else ()
-                    )
-                    found.append(
-                        verdicts.finding(verdict, self._ways)._replace(entry_points=tuple(entries))
-                    )
+                    finding = verdicts.finding(verdict, self._ways)
+                    if with_entry_points and verdict.way:
+                        entries = self._entry_points[verdict.launch.function]
+                        finding = finding._replace(entry_points=tuple(entries))
+                    found.append(finding)
             found += [
                 each for each in summary.findings if each.path in self.named and self._holds(each)
             ]
@@ -58,11 +55,8 @@ class Run:
         kept = [finding for finding in once.values() if not self._silenced(finding)]
         for path, comments in self._comments.items():
             is_whole = path in self.named and not self.project.files[path].error
-            kept += (
-                comments.unused(self._enabled(path))
-                if is_whole and "DG008" in self._enabled(path)
-                else ()
-            )
+            if is_whole and "DG008" in self._enabled(path):
+                kept += comments.unused(self._enabled(path))
         return kept
 
     def _holds(self, finding: Finding) -> bool:

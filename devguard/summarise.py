@@ -88,9 +88,8 @@ class Summariser:
         edges: dict[Edge, None] = {}
         for edge in analysis.callers.of(definition, exact):
             is_enough = not wants_all and not edge.effect.decides and edge.caller != function
-            edges[edge._replace(effect=_lean(edge.effect), is_rough=edge.is_rough or is_enough)] = (
-                None
-            )
+            lean = edge._replace(effect=_lean(edge.effect), is_rough=edge.is_rough or is_enough)
+            edges[lean] = None
             if is_enough:
                 break
         return Node(decorators, tuple(edges), analysis.guards.helpers.files(definition))

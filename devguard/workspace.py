@@ -96,9 +96,7 @@ class Workspace:
             return Module.scan(path, seeder, old.get(path), self.unsaved.get(path)).record
 
         def first() -> None:
-            if (
-                len(stale) > _MANY_FILES and not old
-            ):  # it is sure to be needed, and a worker is busy
+            if len(stale) > _MANY_FILES and not old:  # sure to be needed, and a worker is busy
                 import_module("devguard.summarise")
 
         for done, (path, record) in enumerate(share(stale, scan, first), 1):

@@ -68,13 +68,8 @@ def _holds(finder: Launches, term: Term, frame: Frame, depth: int = 2) -> bool:
             and "kernel-modules" in finder.resolver.packs.roles(value.name)
         ):
             return True
-        items = (
-            value.term.values if isinstance(value, Plain) and isinstance(value.term, Items) else ()
-        )
-        if (
-            depth
-            and isinstance(value, Plain)
-            and any(_holds(finder, each, value.frame, depth - 1) for each in items)
-        ):
-            return True
+        if depth and isinstance(value, Plain) and isinstance(value.term, Items):
+            items = value.term.values
+            if any(_holds(finder, each, value.frame, depth - 1) for each in items):
+                return True
     return False

@@ -66,11 +66,8 @@ class Launches:
         carrying = {unit for path, unit in self.carriers.units if path == module.path}
         for unit in sorted({*module.seeds.launches, *carrying}):
             for function in self._host_code(module, unit):
-                found |= (
-                    {each.call: each for each in self._by_value(function)}
-                    if unit in carrying
-                    else {}
-                )
+                if unit in carrying:
+                    found |= {each.call: each for each in self._by_value(function)}
                 found |= {each.call: each for each in self._on_grids(function)}
         return list(found.values())
 

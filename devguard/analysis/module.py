@@ -97,9 +97,8 @@ class Module:
         try:
             words, hits = self.seeder.search(decode(data))
         except SourceError:
-            if self.seeder.search(_with_lf(data.replace(b"\0", b"")).decode("latin-1"))[
-                1
-            ].may_launch:
+            _, hits = self.seeder.search(_with_lf(data.replace(b"\0", b"")).decode("latin-1"))
+            if hits.may_launch:
                 raise
             return
         self.record = self.record._replace(words=words, hits=hits if any(hits) else None)

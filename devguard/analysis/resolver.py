@@ -1,6 +1,7 @@
 """Works out what a term can be, by following names, attributes and the project's own functions."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from devguard.analysis import names
 from devguard.analysis.names import Binding
@@ -86,7 +87,10 @@ class Resolver:
         return found
 
     def _arms(self, arms: Iterable[tuple[Path, Term]], frame: Frame) -> list[Option]:
-        return [o for path, term in arms for o in self.expand([(term, frame)], placed(path, frame))]
+        found = (
+            o for path, term in arms for o in self.expand([(term, frame)], placed(path, frame))
+        )
+        return list(islice(found, _MAX_OPTIONS))
 
     def _resolve(self, term: Term, frame: Frame) -> list[Option]:
         if isinstance(term, Free):
@@ -260,7 +264,7 @@ class Resolver:
         if isinstance(callee, Instance):
             methods = [v for v, _ in self._member(callee, "__call__") if isinstance(v, Function)]
             callee = methods[0] if methods else callee
-        if isinstance(callee, Function) and frame.depth < _MAX_CALL_DEPTH:
+        if isinstance(callee, Function) and _may_enter(callee.definition, frame):
             definition = callee.definition
             if not (definition.module.is_kernel(definition.unit) or definition.scope.yields):
                 return self._arms(definition.scope.returns, self.enter(callee, call, frame))
@@ -307,6 +311,15 @@ class Resolver:
                 frame.depth + 1,
             )
         return frame.callees[call, definition]
+
+
+def _may_enter(function: Definition, frame: Frame) -> bool:
+    """Not twice: with many branches, as in a tree walker, recursion would take for ever."""
+    if frame.depth >= _MAX_CALL_DEPTH:
+        return False
+    while frame.site and frame.definition is not function:
+        frame = frame.site[1]
+    return not frame.site
 
 
 def _arguments(

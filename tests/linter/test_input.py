@@ -158,3 +158,15 @@ def test_the_linter_loads_no_torch_and_a_warm_run_no_libcst(project):
     code += "print([name for name in ('torch', 'triton', 'rich', 'libcst') if name in sys.modules])"
     runs = [subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2)]
     assert [each.splitlines()[-1] for each in runs] == ["['libcst']", "[]"]
+
+
+@pytest.mark.parametrize("step", [0, 1], ids=["recursive", "layered"])
+def test_functions_with_many_branches_do_not_multiply_the_work(project, step):
+    def walker(level):
+        arm = "    if node == {0}:\n        return walk_{1}(node.child)\n"
+        arms = "".join(arm.format(n, level + step) for n in range(60))
+        return f"def walk_{level}(node):\n{arms}    return bump\n\n"
+
+    launch = "def run(x, node):\n    walk_0(node)[(1,)](x)\n"
+    project.write({"ops.py": KERNEL + "".join(map(walker, range(8))) + launch})
+    assert project.files() == ["ops.py"]

@@ -38,21 +38,10 @@ _DULL = re.compile(
     r"(?:(?:triton\.)?(?:cdiv|next_power_of_2)\(|(?:min|max|len)\(|\*?\w+\.(?:shape|stride\(|size\(|numel\()))"
 )
 _CALL_NAME = re.compile(r"(\w+|[)\]]) ?\(")
-_SIZE_CALLS = frozenset(
-    (
-        "assert",
-        "and",
-        "or",
-        "not",
-        "in",
-        "isinstance",
-        "min",
-        "max",
-        "len",
-        "cdiv",
-        "next_power_of_2",
-    )
-) | {"stride", "size", "numel", "dim", "is_contiguous", "element_size"}
+_SIZE_CALLS = {
+    *("assert", "and", "or", "not", "in", "isinstance", "min", "max", "len", "cdiv"),
+    *("next_power_of_2", "stride", "size", "numel", "dim", "is_contiguous", "element_size"),
+}
 _NOT_DULL = re.compile(r"dev|cuda|index|rank|;|:=|\b(?:lambda|yield|await|for)\b")
 _READ = re.compile(r"(?<![\w.])[A-Za-z_]\w*\.\w+")
 
