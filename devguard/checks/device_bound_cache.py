@@ -77,12 +77,14 @@ def _knows_the_device(analysis: Analysis, kept: Kept, function: Definition) -> b
                 return True
             if not given and "key" in param.name:
                 return True
-    for term in kept.conditions:
+    moves = [c for c in function.scope.calls if last_name(c) == "to"]
+    moves = [call for call in moves if name in map(last_name, walk(call.func))]
+    tests = [term for call in moves for test in call.where.path for term in walk(test.term)]
+    for term in (*kept.conditions, *tests):
         is_comparison = isinstance(term, Op) and term.name in ("Equal", "NotEqual")
         if is_comparison and all(_names_a_device(analysis, s, frame) for s in children(term)):
             return True
-    moves = (c for c in function.scope.calls if last_name(c) == "to" and c.at > kept.store.at)
-    return any(name in map(last_name, walk(call.func)) for call in moves)
+    return any(call.at > kept.store.at for call in moves)
 
 
 def _names_a_device(analysis: Analysis, term: Term, frame: Frame, depth: int = 2) -> bool:

@@ -1,5 +1,6 @@
 """DG003: `set_device` or `set_stream` is not undone on every way out."""
 
+import re
 from collections.abc import Iterator
 
 from devguard.analysis.analysis import Analysis
@@ -26,6 +27,9 @@ from devguard.summary import Kind
 
 _READS = {"set-device": "current-device", "set-stream": "current-stream"}
 _SKIPS_RESTORE = "and an exception or early return skips the restore"
+_BACKEND = re.compile(
+    "dev|cuda|[gnx]pu|torch|platform|backend|accel|driver|runtime|mod(?!el)", re.I
+)
 _STARTERS = ("target", "initializer", "init_fn", "spawn", "submit", "map", "Thread", "Process")
 
 
@@ -51,10 +55,19 @@ def check(analysis: Analysis, module: Module) -> Iterator[Finding]:
 
 
 def _switches(analysis: Analysis, function: Definition, role: str) -> list[Call]:
-    calls = analysis.contexts.switches(function)
-    return [
-        c for c in calls if c.arguments and role in analysis.resolver.roles(c.func, function.frame)
-    ]
+    calls = (call for call in analysis.contexts.switches(function) if call.arguments)
+    found = [call for call in calls if role in analysis.resolver.roles(call.func, function.frame)]
+    return [call for call in found if not _is_own_setter(analysis, function, call)]
+
+
+def _is_own_setter(analysis: Analysis, function: Definition, call: Call) -> bool:
+    """`self.decoder.set_device(d)` only tells an object where it is."""
+    if not isinstance(call.func, Attr) or analysis.devices.is_library(call.func, function.frame):
+        return False
+    resolved = (value.name for value in analysis.resolver.values(call.func, function.frame))
+    return not any(
+        _BACKEND.search(name.rpartition(".")[0]) for name in (spelling(call.func), *resolved)
+    )
 
 
 def _problem(
