@@ -23,10 +23,10 @@ from devguard.analysis.syntax.facts import (
 )
 from devguard.analysis.syntax.flow import Branch, Flow
 from devguard.analysis.syntax.marks import Marked
+from devguard.analysis.syntax.quick_nodes import skip_checks
 from devguard.errors import SourceError
 
-# libcst checks each node as it is built, which is a quarter of a parse. Its parser's are all valid.
-setattr(cst.CSTNode, "__post_init__", lambda _: None)  # noqa: B010
+skip_checks()
 
 
 def parse(text: str) -> cst.Module:
