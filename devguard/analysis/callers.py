@@ -41,7 +41,7 @@ class _Search:
     def __init__(self, tools: Callers, function: Definition, exact: bool) -> None:
         self.tools, self.function, self.exact = tools, function, exact
         self.resolver, self.package = tools.resolver, tools.resolver.package
-        self.target = Target(function, tools.resolver, tools.classes)
+        self.target = Target(function, tools.resolver)
         self.pending: deque[tuple[Module, str]] = deque()  # each file to search, and for what
         self.followed: set[tuple[Module, str]] = set()
         self.parsed: set[tuple[Module, int, str]] = set()
@@ -110,7 +110,7 @@ class _Search:
         classes, spellers = self.tools.classes, self.package.with_word("attributes", name)
         if target.is_backward:
             yield Edge(path, effect=BY_ENGINE)
-        self.selves.update(classes.ancestors(owner))
+        self.selves.update(self.resolver.ancestors(owner))
         self._search(
             [(owner.module, name), *((each, name) for each in spellers if target.is_unique)]
         )

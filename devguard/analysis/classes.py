@@ -7,7 +7,7 @@ from devguard.analysis.mentions import unit_definition, users
 from devguard.analysis.module import Module
 from devguard.analysis.resolver import Resolver
 from devguard.analysis.tracking import tracked
-from devguard.analysis.values import Class, Definition
+from devguard.analysis.values import Definition
 from devguard.summary import Kind
 
 _NEAR = 3  # how many definitions away a guard may be
@@ -20,23 +20,20 @@ class Classes:
         self._resolver = resolver
         self._guards = guards
 
-    def ancestors(self, definition: Definition) -> list[Definition]:
-        return [v.definition for v in self._resolver.lineage(definition) if isinstance(v, Class)]
-
     @tracked([])
     def family(self, definition: Definition) -> list[Definition]:
         """The class and all its subclasses."""
         found = {definition: None}
         for module in self._resolver.package.with_word("bases", definition.name):
             for each in self._classes_in(module, definition.name):
-                if each not in found and definition in self.ancestors(each):
+                if each not in found and definition in self._resolver.ancestors(each):
                     found |= dict.fromkeys(self.family(each))
         return list(found)
 
     def _classes_in(self, module: Module, base: str) -> Iterator[Definition]:
         """The classes of a file that may name this base."""
         for word in (base, *(entry.alias for entry in module.imports_named(base))):
-            for unit in dict.fromkeys(mention.unit for mention in module.mentions(word)):
+            for unit in module.units_mentioning(word):
                 if module.outline.units[unit].kind == "class":
                     yield unit_definition(module, unit)
                 elif module.contains(unit, "class ") and module.contains(
@@ -52,7 +49,7 @@ class Classes:
 
     def relatives(self, definition: Definition) -> list[Definition]:
         """The classes whose `self` may be an instance of this one."""
-        return self.family(definition) + self.ancestors(definition)[1:]
+        return self.family(definition) + self._resolver.ancestors(definition)[1:]
 
     def guard_is_near(self, definition: Definition, steps: int | None = None) -> bool:
         """Whether this code, or code that uses it, may hold a guard.

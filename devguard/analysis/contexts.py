@@ -252,8 +252,7 @@ class Contexts:
                 "default-stream",
                 "new-stream",
             }:
-                device = value.call.argument(0, "device", "device_index")
-                found |= self._devices.places(device, value.frame) if device else {Place.CURRENT}
+                found |= self._devices.of_stream(value)
             else:
                 found |= self._devices.places(term, frame) - {Place.HOST} or {Place.GIVEN}
         return found

@@ -23,6 +23,7 @@ from devguard.analysis.syntax.facts import (
     alternatives,
     bare,
     children,
+    is_starred,
     last_name,
     walk,
 )
@@ -113,6 +114,11 @@ class Devices:
                 return self.places(named, value.frame) if named else {Place.GIVEN}
         return {Place.GIVEN}
 
+    def of_stream(self, read: Result) -> set[Place]:
+        """Whose stream a call such as `current_stream(device)` gives."""
+        device = read.call.argument(0, "device", "device_index")
+        return self.places(device, read.frame) if device else {Place.CURRENT}
+
     def tensor_places(self, term: Term, frame: Frame) -> set[Place]:
         return {origin.place for origin in self.origins(term, frame)} or {Place.GIVEN}
 
@@ -188,7 +194,7 @@ class Devices:
             return {Place.HOST}
         allocates = last_name(call) in self._resolver.packs.words("allocators")
         if allocates and "allocators" in self._resolver.roles(func, frame):
-            spread = any(isinstance(arg, Op) and arg.name == "star" for arg in call.args[1:])
+            spread = any(map(is_starred, call.args[1:]))
             return {Place.GIVEN if spread else Place.HOST}
         return set()
 

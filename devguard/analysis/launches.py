@@ -21,6 +21,7 @@ from devguard.analysis.syntax.facts import (
     Term,
     alternatives,
     bare,
+    is_starred,
     last_name,
     spelling,
     walk,
@@ -109,7 +110,7 @@ class Launches:
                 self.resolver.values(base, function.frame) if isinstance(bare(base), Call) else (),
             )
         ):
-            spread = any(isinstance(arg, Op) and arg.name == "star" for arg in call.args[:4])
+            spread = any(map(is_starred, call.args[:4]))
             stream = None if spread else call.argument(_COMPILED_RUN_STREAM)
             yield Launch(function, call, spelling(base), stream)
 
@@ -130,7 +131,7 @@ class Launches:
     def calls_of(self, function: Definition) -> Iterator[Frame]:
         """The function as its own file calls it, to see what a parameter holds."""
         module = function.module
-        for unit in dict.fromkeys(each.unit for each in module.mentions(function.name)):
+        for unit in module.units_mentioning(function.name):
             if module.outline.units[unit].kind != "class":
                 for found in references_in(module, unit, function.name):
                     if (

@@ -60,5 +60,5 @@ def is_global(module: Module, name: str) -> bool:
 def users(package: Package, module: Module, name: str) -> Iterator[Definition]:
     """The units that mention the name, or a like-named thing."""
     for user, word in reach(package, module, name).words:
-        for unit in dict.fromkeys(mention.unit for mention in user.mentions(word)):
+        for unit in user.units_mentioning(word):
             yield unit_definition(user, unit)

@@ -146,8 +146,7 @@ class Module:
     @remembered
     def imports_named(self, name: str) -> list[Import]:
         """The imports that take this name from some module, under any alias."""
-        entries = self.outline.imports.values()
-        return [entry for each in entries for entry in each if entry.name == name]
+        return [entry for entry in self.outline.all_imports() if entry.name == name]
 
     @remembered
     def sketch(self, index: int) -> Sketch:
@@ -164,6 +163,9 @@ class Module:
     @remembered
     def mentions(self, name: str) -> list[Mention]:
         return mentions(self.source, self.outline, name) if self.outline.units else []
+
+    def units_mentioning(self, name: str) -> list[int]:
+        return list(dict.fromkeys(mention.unit for mention in self.mentions(name)))
 
     @remembered
     def contains(self, index: int, *words: str) -> bool:

@@ -23,6 +23,7 @@ from devguard.analysis.syntax.facts import (
     Term,
     Test,
     bare,
+    is_starred,
     last_name,
     walk,
 )
@@ -207,13 +208,15 @@ class Resolver:
                 found += [each for each in more if each not in found]
         return found
 
+    def ancestors(self, definition: Definition) -> list[Definition]:
+        """The project's own classes in the lineage."""
+        return [each.definition for each in self.lineage(definition) if isinstance(each, Class)]
+
     def inherits(self, definition: Definition, role: str) -> bool:
         return any(role in self.packs.roles(each.name) for each in self.lineage(definition))
 
     def _member(self, base: Class | Instance, name: str) -> list[Option]:
-        classes = [
-            each.definition for each in self.lineage(base.definition) if isinstance(each, Class)
-        ]
+        classes = self.ancestors(base.definition)
         if isinstance(base, Instance) and base.skip_own:
             classes, base = classes[1:], Instance(base.definition)
         if name == "apply" and self.inherits(base.definition, "autograd-functions"):
@@ -325,7 +328,7 @@ def _may_enter(function: Definition, frame: Frame) -> bool:
 def _arguments(
     function: Definition, call: Call, frame: Frame, skipped: int
 ) -> dict[str, Placed | Value]:
-    stars = [n for n, arg in enumerate(call.args) if isinstance(arg, Op) and arg.name == "star"]
+    stars = [n for n, arg in enumerate(call.args) if is_starred(arg)]
     positional = call.args[: stars[0]] if stars else call.args
     bound: dict[str, Placed | Value] = {}
     for param in function.scope.params:

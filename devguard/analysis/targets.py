@@ -2,17 +2,16 @@
 
 from functools import cached_property
 
-from devguard.analysis.classes import Classes
 from devguard.analysis.resolver import Resolver
 from devguard.analysis.values import Class, Definition, Function, Instance, Outside, Value
 
 
 class Target:
-    def __init__(self, function: Definition, resolver: Resolver, classes: Classes) -> None:
+    def __init__(self, function: Definition, resolver: Resolver) -> None:
         name, owner = function.name, function.owner
         self.function = function
-        self._classes = classes
-        self._ancestors = classes.ancestors(owner) if owner else []
+        self._resolver = resolver
+        self._ancestors = resolver.ancestors(owner) if owner else []
         self.is_autograd = owner is not None and resolver.inherits(owner, "autograd-functions")
         self.is_backward = self.is_autograd and name == "backward"
         self.runs_with_instance = (
@@ -35,9 +34,9 @@ class Target:
 
     def is_held_by(self, value: Value) -> bool:
         """Whether the value is a class that has the method, or an instance of one."""
-        return isinstance(
-            value, Class | Instance
-        ) and self.function.owner in self._classes.ancestors(value.definition)
+        if not isinstance(value, Class | Instance):
+            return False
+        return self.function.owner in self._resolver.ancestors(value.definition)
 
     def is_run_by(self, values: list[Value], name: str, holder: Definition, on_self: bool) -> bool:
         """`values` are what `a.name`, written in `holder`, may be."""

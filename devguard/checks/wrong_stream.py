@@ -94,8 +94,7 @@ def _judge_read(
     origins = analysis.devices.launched(launch.call, launch.function.frame)
     if origins and not any(origin.place is Place.GIVEN for origin in origins):
         return
-    device = read.call.argument(0, "device", "device_index")
-    places = analysis.devices.places(device, read.frame) if device else {Place.CURRENT}
+    places = analysis.devices.of_stream(read)
     if places == {Place.FIXED}:
         yield _finding(launch, reader, read.call, "a fixed device's stream")
     elif places == {Place.CURRENT} and not _is_guarded(analysis, read.call, read.frame):

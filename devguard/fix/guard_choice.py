@@ -62,7 +62,7 @@ class GuardChoice:
         return len(users) > 1 or (is_module and self._libraries(home) <= self._libraries(module))
 
     def _libraries(self, module: Module) -> set[str]:
-        entries = [each for entries in module.outline.imports.values() for each in entries]
+        entries = module.outline.all_imports()
         found = {
             e.module.partition(".")[0] for e in entries if not self._package.find(module, e.module)
         }
@@ -127,7 +127,7 @@ class GuardChoice:
     def _spelled(self, home: Module, user: Module) -> str:
         """Relative where the file's own imports are and it is near, or where it must be."""
         dotted = self._package.dotted(home.path)
-        origins = [each.module for entries in user.outline.imports.values() for each in entries]
+        origins = [each.module for each in user.outline.all_imports()]
         target = home.folder if home.is_init else home.path.removesuffix(".py")
         parts = [part for part in os.path.relpath(target, user.folder).split(os.sep) if part != "."]
         relative = "." * (parts.count("..") + 1) + ".".join(part for part in parts if part != "..")
@@ -153,7 +153,7 @@ class GuardChoice:
     def _imported_by(self, module: Module) -> set[Module]:
         if module not in self._loaded:
             package, places = self._package, list[str | None]()
-            for entry in (each for entries in module.outline.imports.values() for each in entries):
+            for entry in module.outline.all_imports():
                 if is_bound_on_import(module, entry.unit, certainly=False):
                     place = package.find(module, entry.loads or entry.module)
                     places.append(
@@ -177,8 +177,7 @@ class GuardChoice:
             entry.module == "devguard" and module.outline.units[entry.unit].kind == "import"
             for module in users
             if "test" not in module.path.removeprefix(self._package.parent)
-            for entries in module.outline.imports.values()
-            for entry in entries
+            for entry in module.outline.all_imports()
         )
 
 

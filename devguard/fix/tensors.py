@@ -27,6 +27,7 @@ from devguard.analysis.syntax.facts import (
     alternatives,
     bare,
     children,
+    is_starred,
     last_name,
 )
 from devguard.analysis.syntax.hits import line_before
@@ -136,14 +137,15 @@ def _tensors(analysis: Analysis, launch: Launch, at: Call) -> tuple[str, ...]:
 def _may_be_another_array(analysis: Analysis, name: str, frame: Frame) -> bool:
     """CuPy's and Numba's arrays have a `.shape` too, and torch's guard would fail on them."""
     module, unit = frame.definition.module, frame.definition.outlined
-    imports = (each for entries in module.outline.imports.values() for each in entries)
-    arrays = analysis.packs.words("array-packages")
-    if not module.contains(-1, *arrays) or arrays.isdisjoint(
-        each.module.partition(".")[0] for each in imports
-    ):
+    if analysis.packs.words("array-packages").isdisjoint(_imported_packages(module)):
         return False
     sign = re.compile(rf"(?<![\w.]){re.escape(name)}(?:{_ONLY_TORCH})")
     return not sign.search(module.source.masked, unit.start, unit.end)
+
+
+@remembered
+def _imported_packages(module: Module) -> set[str]:
+    return {each.module.partition(".")[0] for each in module.outline.all_imports()}
 
 
 def _is_callers(origin: Origin) -> bool:
@@ -189,7 +191,7 @@ def _candidates(call: Call) -> Iterator[tuple[Term, bool]]:
         if isinstance(term, Local) or (isinstance(term, Free) and is_argument):
             yield term, is_argument
         inner: tuple[Term, ...] = ()
-        if isinstance(term, Local | Items) or (isinstance(term, Op) and term.name == "star"):
+        if isinstance(term, Local | Items) or is_starred(term):
             inner = children(term)
         elif isinstance(term, Index) or (isinstance(term, Attr) and term.name in _VIEWS):
             inner = (term.base,)

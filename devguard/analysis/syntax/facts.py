@@ -227,6 +227,10 @@ def last_name(term: Term) -> str:
     return term.name if isinstance(term, Attr | Free | Local | Param | Imported) else ""
 
 
+def is_starred(term: Term) -> bool:
+    return isinstance(term, Op) and term.name == "star"
+
+
 def spelling(term: Term) -> str:
     """The term roughly as it is written, for messages."""
     match term:

@@ -58,6 +58,9 @@ class Outline:
     exports: set[str] = field(default_factory=set)
     error: tuple[str, int] | None = None  # why there are no units, and the row
 
+    def all_imports(self) -> list[Import]:
+        return [entry for entries in self.imports.values() for entry in entries]
+
     def unit_at(self, offset: int) -> int:
         return bisect_right(self.units, offset, key=lambda unit: unit.start) - 1
 

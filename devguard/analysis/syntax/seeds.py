@@ -154,8 +154,7 @@ def seeds(hits: Hits, source: Source, outline: Outline, is_kernel: Callable[[int
         return tuple(index for index in units(offsets) if not is_kernel(index))
 
     def uses(words: list[str]) -> list[int]:
-        imports = (each for entries in outline.imports.values() for each in entries)
-        aliases = [each.alias for each in imports if each.name in words] if words else []
+        aliases = [e.alias for e in outline.all_imports() if e.name in words] if words else []
         return [at for word in {*words, *aliases} for at in find_word(masked, word)]
 
     bound = [at for at in hits.bound if masked[at] == "[" and _ends_there(source, at)]
