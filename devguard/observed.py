@@ -1,0 +1,169 @@
+"""`devguard list --observed`: sets a `--devguard-report` beside the linter's verdicts."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+Row = Mapping[str, Any]  # one launch of `devguard list --output-format json`
+
+_VERSION = 1
+_REPORTED = ("unguarded", "wrong-guard")
+_CLEARED = ("guarded", "guarded-by-callers", "backward-only", "own-tensors")
+_STATUSES = {
+    "agree": "agree",
+    "disagree": "disagree",
+    "helper": "called past their guard",
+    "untested": "reached but not put to the test",
+    "not-reached": "not reached",
+    "not-listed": "unknown to the linter",
+}
+
+
+class ReportError(ValueError):
+    """The file is not a report that this release can read."""
+
+
+class Site(NamedTuple):
+    """A line that launched a kernel during the tests."""
+
+    filename: str
+    import_path: str  # such as "package/ops/norm.py"
+    line: int
+    function: str
+    kernel: str
+    launches: int
+    tested: int
+    faults: int
+    test: str
+    helper: str
+    note: str
+
+
+class Joined(NamedTuple):
+    row: Row
+    status: str  # a key of _STATUSES
+    detail: str
+    sites: Sequence[Site]
+
+    def as_json(self) -> dict[str, Any]:
+        counts = {
+            name: sum(getattr(site, name) for site in self.sites)
+            for name in ("launches", "tested", "faults")
+        }
+        return {**self.row, "observed": {"status": self.status, "detail": self.detail, **counts}}
+
+
+def read(path: str) -> list[Site]:
+    try:
+        with open(path, "rb") as file:
+            report = json.load(file)
+        version = report["version"]
+        sites = [_site(entry) for entry in report["sites"]] if version == _VERSION else []
+    except OSError as error:
+        raise ReportError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise ReportError(f"{path} is not a report of `pytest --devguard-report`") from error
+    if version != _VERSION:
+        raise ReportError(f"{path} has version {version!r}, and this devguard reads {_VERSION}")
+    return [site for site in sites if site.launches]  # the others are leaks
+
+
+def _site(entry: Mapping[str, Any]) -> Site:
+    for name, kind in Site.__annotations__.items():
+        if not isinstance(entry[name], kind):
+            raise TypeError(name)
+    return Site(*(entry[name] for name in Site._fields))
+
+
+def join(report: str, rows: Iterable[Row], roots: Sequence[str] = ()) -> list[Joined]:
+    """Each row with what the tests saw of it, then the launches that only the tests saw.
+
+    `roots` are the paths that were listed. Launches elsewhere are another project's.
+    """
+    rows = list(rows)
+    by_file: dict[str, list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        by_file[os.path.realpath(row["filename"])].append(index)
+    folders = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
+
+    seen: dict[int, list[Site]] = defaultdict(list)
+    unlisted = []
+    for site in read(report):
+        filename = _listed_file(site, by_file)
+        if found := _rows_at(site, {index: rows[index] for index in by_file.get(filename, ())}):
+            for index in found:
+                seen[index].append(site)
+        elif filename in by_file or os.path.join(filename, "").startswith(folders):
+            unlisted.append(Joined(_row_for(site, filename), "not-listed", _saw([site]), [site]))
+    return [_compare(row, seen[index]) for index, row in enumerate(rows)] + unlisted
+
+
+def _listed_file(site: Site, files: Mapping[str, object]) -> str:
+    """The tests may have run on an installed copy, or in another checkout."""
+    filename = os.path.realpath(site.filename)
+    if filename in files or not site.import_path:
+        return filename
+    ending = os.sep + os.path.normpath(site.import_path)
+    copies = [name for name in files if name.endswith(ending)]
+    return copies[0] if len(copies) == 1 else filename
+
+
+def _rows_at(site: Site, rows: Mapping[int, Row]) -> list[int]:
+    spans = {i: (row["location"]["row"], row["end_location"]["row"]) for i, row in rows.items()}
+    around = [span for span in spans.values() if span[0] <= site.line <= span[1]]
+    # A launch can stand among another's arguments.
+    innermost = min(around, key=lambda span: span[1] - span[0], default=None)
+    return [index for index, span in spans.items() if span == innermost]
+
+
+def _row_for(site: Site, filename: str) -> Row:
+    place = {"row": site.line, "column": 1}
+    names = {"function": site.function, "kernel": site.kernel, "verdict": None, "reason": ""}
+    return {"filename": filename, "location": place, "end_location": place, **names}
+
+
+def _compare(row: Row, sites: Sequence[Site]) -> Joined:
+    faulty = [site for site in sites if site.faults]
+    if not sites:
+        status = "not-reached"
+    elif faulty and row["verdict"] in _CLEARED:
+        bypassed = row["verdict"] != "guarded" and all(site.helper for site in faulty)
+        status = "helper" if bypassed else "disagree"
+    elif faulty:
+        status = "agree"
+    elif not any(site.tested for site in sites):
+        status = "untested"
+    else:
+        status = "disagree" if row["verdict"] in _REPORTED else "agree"
+    return Joined(row, status, _saw(sites), sites)
+
+
+def _saw(sites: Sequence[Site]) -> str:
+    if not sites:
+        return "no test reached it"
+    for site in sites:
+        if site.faults:
+            direct = f", which calls the helper `{site.helper}` directly" if site.helper else ""
+            return f"a fault in {site.test}{direct}"
+    if tested := sum(site.tested for site in sites):
+        return f"safe in {_count(tested, 'launch', 'launches')} away from the test's device"
+    return sites[0].note
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
+def render(joined: Sequence[Joined], shown_path: Callable[[str], str] = str) -> Iterator[str]:
+    """A line for each launch on which the two do not agree, then the totals."""
+    order = list(_STATUSES)
+    for row, status, detail, _ in sorted(joined, key=lambda each: -order.index(each.status)):
+        if status != "agree":
+            place = "{}:{row}:{column}".format(shown_path(row["filename"]), **row["location"])
+            verdict = f"the linter says {row['verdict']}; " if row["verdict"] else ""
+            yield f"{place}: {status} `{row['kernel']}` in `{row['function']}`: {verdict}{detail}"
+    counts = Counter(each.status for each in joined)
+    tally = ", ".join(f"{counts[key]:,} {words}" for key, words in _STATUSES.items() if counts[key])
+    yield _count(len(joined), "launch", "launches") + (f": {tally}." if tally else ".")
