@@ -26,7 +26,7 @@ import triton
 from peers import source
 
 from devguard.testing import DeviceSafetyError, assert_device_safe, two_devices
-from devguard.testing.errors import user_site
+from devguard.testing.frames import user_site
 
 ROWS, WIDTH, VOCABULARY, EPS = 8, 64, 128, 1e-6
 COMPILED = ("fails", "with breaks", "whole graph")  # from worst to best
@@ -123,7 +123,7 @@ def note_launches(apply, sites):
         run = triton.JITFunction.run
 
         def note(self, *args, **kwargs):
-            filename, line = user_site()
+            filename, line, *_ = user_site()
             sites.add((inside_package(filename), line))
             return run(self, *args, **kwargs)
 

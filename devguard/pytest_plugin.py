@@ -1,15 +1,12 @@
-"""The `two_devices` fixture and `pytest --devguard`.
+"""The `two_devices` fixture and the options of `pytest --devguard`.
 
-pytest loads this in every project that has devguard installed, so it imports torch only on use.
+pytest loads this in every project that has devguard installed. So it imports torch only on use,
+and until then needs nothing that pytest 6 lacks.
 """
 
 from __future__ import annotations
 
-import fnmatch
-import functools
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -17,86 +14,75 @@ import pytest
 if TYPE_CHECKING:
     from devguard.testing import Devices
 
-_SESSION_DEVICES: pytest.StashKey[Devices] = pytest.StashKey()
-_USES_FIXTURE: pytest.StashKey[bool] = pytest.StashKey()
+_SESSION = "devguard-session"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("devguard").addoption(
+    group = parser.getgroup("devguard")
+    group.addoption(
         "--devguard",
         action="store_true",
         help='run every test with its device="cuda" tensors on a GPU that is not the current one',
+    )
+    group.addoption(
+        "--devguard-dry",
+        action="store_true",
+        help="the same with no GPU and no kernel bodies: tests are judged by device faults alone",
+    )
+    group.addoption(
+        "--devguard-report",
+        metavar="FILE",
+        help="write the table of launch sites as JSON; implies --devguard",
     )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # Before the project is imported: modules often count the GPUs once, or skip without one.
-    if early_config.known_args_namespace.devguard:
-        _start(early_config)
+    _start(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    # The hook above is not called for a plugin that a conftest.py loads.
-    if config.getoption("devguard") and _SESSION_DEVICES not in config.stash:
-        _start(config)
-
-
-def _start(config: pytest.Config) -> None:
-    try:
-        from devguard.testing.redirect import tests_on_other_device
-    except ModuleNotFoundError as error:
-        raise pytest.UsageError(f"--devguard: {error}") from error
-    is_test_file = functools.cache(functools.partial(_is_test_file, config))
-    session = ExitStack()
-    config.add_cleanup(session.close)
-    config.stash[_SESSION_DEVICES] = session.enter_context(tests_on_other_device(is_test_file))
-
-
-def _is_test_file(config: pytest.Config, filename: str) -> bool:
-    path = Path(filename)
-    patterns = ("conftest.py", *config.getini("python_files"))
-    if any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns):
-        return True
-    inside = path.is_relative_to(config.rootpath)
-    return inside and not {"test", "tests"}.isdisjoint(path.relative_to(config.rootpath).parts)
-
-
-def pytest_report_header(config: pytest.Config) -> str | None:
-    devices = config.stash.get(_SESSION_DEVICES, None)
-    if devices is None:
-        return None
-    return (
-        f"devguard: {devices.mode} mode, tests' tensors on {devices.other}, "
-        f"{devices.current} current"
+    config.addinivalue_line(
+        "markers",
+        "devguard(check=True, peer_access=False): under --devguard, leave the test unchecked, "
+        "or let its launches take tensors from both devices",
     )
+    # The hook above is not called for a plugin that a conftest.py loads.
+    _start(config, config.option)
+
+
+def _start(config: pytest.Config, options: Any) -> None:
+    is_wanted = options.devguard or options.devguard_dry or options.devguard_report
+    if not is_wanted or config.pluginmanager.has_plugin(_SESSION):
+        return
+    if not hasattr(pytest, "CallInfo"):
+        raise pytest.UsageError(f"--devguard needs pytest 7, and this is {pytest.__version__}")
+    try:
+        from devguard.testing.sanitizer.session import Session
+
+        config.pluginmanager.register(Session(config, options.devguard_dry), _SESSION)
+    except (ModuleNotFoundError, RuntimeError) as error:
+        raise pytest.UsageError(f"--devguard: {error}") from error
 
 
 @pytest.fixture
 def two_devices(request: pytest.FixtureRequest) -> Iterator[Devices]:
     """The test runs inside `devguard.testing.two_devices()`."""
-    from devguard import testing
+    from devguard.testing import blocks
 
-    request.node.stash[_USES_FIXTURE] = True
-    with testing.two_devices() as devices:
+    test = request.node
+    marker = test.get_closest_marker("devguard")
+    peer_access = bool(marker and marker.kwargs.get("peer_access"))
+    run = test.runtest
+
+    # The body is checked by itself, so that a fault fails the test and not its teardown.
+    def run_checked() -> None:
+        __tracebackhide__ = True
+        with blocks.checked_again():
+            run()
+
+    test.runtest = run_checked
+    with blocks.two_devices(peer_access=peer_access) as devices:
         yield devices
-
-
-# The old style of wrapper, because pytest 7 must be able to load this module too.
-@pytest.hookimpl(hookwrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
-    """Check the test's body by itself, so that a fault fails the test and not its teardown."""
-    if _SESSION_DEVICES not in item.config.stash and _USES_FIXTURE not in item.stash:
-        yield
-        return
-    from devguard.testing.blocks import checked_again
-
-    outcome = None
-    try:
-        with checked_again():
-            outcome = yield
-            outcome.get_result()
-    except BaseException as error:
-        if outcome is None:
-            raise
-        outcome.force_exception(error)
+    del test.runtest

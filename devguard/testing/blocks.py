@@ -1,20 +1,18 @@
-"""`two_devices` and `assert_device_safe`: choose a mode, set it up, and take it down again."""
+"""`two_devices`: choose a mode, set it up, and take it down again."""
 
-import functools
 import importlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 import torch
 
-from devguard.testing import hooks, watch
-from devguard.testing.labels import tensors_in
+from devguard.testing import expected, hooks, opcheck, scopes, watch
 from devguard.testing.standin import phantom, simulated
 
-R = TypeVar("R")
+__tracebackhide__ = True
+
 Mode = Literal["real", "phantom", "simulated"]
 
 
@@ -42,10 +40,20 @@ def two_devices(*, peer_access: bool = False) -> Iterator[Devices]:
     One launch may take tensors from both devices only if `peer_access` is set and, on real GPUs,
     the hardware has it. That keeps the verdict the same on every machine.
     """
+    with provided() as pair, block(pair.current, pair.other, pair.mode, peer_access) as devices:
+        yield devices
+
+
+@contextmanager
+def provided() -> Iterator[Devices]:
+    """Two devices, watched but not yet judged."""
+    if _blocks:
+        yield _blocks[0]
+        return
     with hooks.Patches() as patches:
-        pair = _blocks[0] if _blocks else _set_up(patches)
-        with block(pair.current, pair.other, pair.mode, peer_access) as devices:
-            yield devices
+        _blocks.append(_set_up(patches))
+        patches.callback(_blocks.pop)
+        yield _blocks[0]
 
 
 def _set_up(patches: hooks.Patches) -> Devices:
@@ -63,7 +71,8 @@ def _set_up(patches: hooks.Patches) -> Devices:
     elif count == 1:
         mode = "phantom"
         phantom.install(patches)
-    watch.install(patches)
+    for part in (watch, expected, opcheck):
+        part.install(patches)
     second = (first + 1) % max(count, 2)
     return Devices(torch.device("cuda", first), torch.device("cuda", second), mode, False)
 
@@ -73,7 +82,7 @@ def block(
     current: torch.device, other: torch.device, mode: Mode, peer_access: bool
 ) -> Iterator[Devices]:
     with _checked(current, other, peer_access):
-        _blocks.append(Devices(current, other, mode, _connect(current, other)))
+        _blocks.append(Devices(current, other, mode, connect(current, other)))
         try:
             yield _blocks[-1]
         finally:
@@ -88,66 +97,17 @@ def checked_again() -> AbstractContextManager[None]:
 
 @contextmanager
 def _checked(current: torch.device, other: torch.device, peer_access: bool) -> Iterator[None]:
-    with torch.cuda.device(current), watch.checked((current.index, other.index), peer_access):
-        yield
+    with torch.cuda.device(current):
+        scope = scopes.Scope((current.index, other.index), peer_access)
+        with scopes.checked(scope):
+            yield
 
 
-def _connect(first: torch.device, second: torch.device) -> bool:
+def connect(first: torch.device, second: torch.device) -> bool:
+    """Turn on peer access, if the innermost scope allows it and the hardware has it."""
     ways = ((first, second), (second, first))
     if not all(torch.cuda.can_device_access_peer(*way) for way in ways):
         return False
     for source, destination in ways:
         torch.zeros(1, device=source).to(destination)  # torch enables peer access for a copy
     return True
-
-
-def _own_block() -> AbstractContextManager[Devices]:
-    outer = innermost()
-    if outer is None:
-        return two_devices()
-    current = torch.device("cuda", torch.cuda.current_device())
-    other = outer.current if current == outer.other else outer.other
-    return block(current, other, outer.mode, outer.peer_access)
-
-
-def assert_device_safe(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
-    """Call `fn` with its tensor arguments on the device that is not current; return its result.
-
-    Tensors inside lists, tuples and dicts are moved too. Gradients flow back to the originals.
-    """
-    with _own_block() as devices:
-        copies: dict[int, torch.Tensor] = {}
-
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) not in copies:  # a tensor passed twice stays one tensor
-                copies[id(tensor)] = copy = tensor.to(devices.other)
-                if copy.requires_grad:
-                    copy.retain_grad()
-            return copies[id(tensor)]
-
-        args, kwargs = hooks.MAP_TENSORS(torch.Tensor, move, (args, kwargs))
-        result = fn(*args, **kwargs)
-    if devices.mode == "simulated" and innermost() is None:
-        _simulate_backward_later(result)
-    return result
-
-
-def _simulate_backward_later(result: object) -> None:
-    """Without a GPU, the kernels of `result.backward()` need a block of their own to run in."""
-    pending, seen = [tensor.grad_fn for tensor in tensors_in(result)], set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        pending.extend(parent for parent, _ in node.next_functions)
-        if isinstance(node, hooks.BACKWARD_NODE.value):
-            for name in hooks.BACKWARD_METHODS:
-                setattr(node, name, functools.partial(_backward_in_block, weakref.ref(node), name))
-
-
-def _backward_in_block(reference: Callable[[], Any], method: str, *gradients: Any) -> Any:
-    node = reference()
-    with _own_block() as devices:
-        moved = hooks.MAP_TENSORS(torch.Tensor, lambda tensor: tensor.to(devices.other), gradients)
-        return getattr(type(node), method)(node, *moved)

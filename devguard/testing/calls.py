@@ -10,6 +10,26 @@ from devguard.testing.labels import device_of
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
+# The methods themselves, since libraries replace `Tensor.to` with wrappers that call them.
+TO, _CPU, _CUDA, _TYPE_AS = (vars(Tensor.__base__)[n] for n in ("to", "cpu", "cuda", "type_as"))
+_MOVES = frozenset({TO, _CPU, _CUDA, _TYPE_AS})
+_USUAL_HANDLER = vars(Tensor)["__torch_function__"].__func__
+
+
+def is_for_a_subclass(types: tuple[Any, ...]) -> bool:
+    """Whether an argument's class has code of its own that is yet to handle the call."""
+    handlers = (getattr(kind.__torch_function__, "__func__", _USUAL_HANDLER) for kind in types)
+    return any(each is not _USUAL_HANDLER for each in handlers) and hooks.SUBCLASSES_ARE_ASKED()
+
+
+def may_ask_for_a_device(func: Any, kwargs: dict[str, Any] | None) -> bool:
+    return func in _MOVES or "device" in (kwargs or ()) or bool(hooks.DEFAULT_DEVICE.value)
+
+
+def takes_the_default_device(func: Any, kwargs: dict[str, Any] | None) -> bool:
+    is_open = (kwargs or {}).get("device") is None
+    return bool(is_open and hooks.DEFAULT_DEVICE.value and func in hooks.FACTORIES())
+
 
 def as_device(value: torch.device | str | int) -> torch.device:
     # A build without CUDA does not know what kind of device a bare index means.
@@ -23,22 +43,22 @@ def only_names_a_device(func: Any) -> bool:
 def with_device_keyword(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Call:
     """The same call, with a `torch.device` as `kwargs["device"]` if it asks for a device."""
     kwargs = dict(kwargs or {})
-    if func is Tensor.cpu:
-        func, kwargs["device"] = Tensor.to, "cpu"
-    elif func is Tensor.cuda:
+    if func is _CPU:
+        func, kwargs["device"] = TO, "cpu"
+    elif func is _CUDA:
         kwargs.update(zip(("device", "non_blocking"), args[1:], strict=False))
-        func, args = Tensor.to, args[:1]
+        func, args = TO, args[:1]
         if kwargs.get("device") is None:
             kwargs["device"] = "cuda"
-    elif func in (Tensor.to, Tensor.type_as) and len(args) > 1:
+    elif func in (TO, _TYPE_AS) and len(args) > 1:
         target, *rest = args[1:]
         if isinstance(target, Tensor):
             rest.insert(0, target.dtype)
             target = device_of(target)
         if not isinstance(target, torch.dtype):
             kwargs.update(zip(("dtype", "non_blocking", "copy"), rest, strict=False), device=target)
-            func, args = Tensor.to, args[:1]
-    elif kwargs.get("device") is None and hooks.DEFAULT_DEVICE.value and func in hooks.FACTORIES():
+            func, args = TO, args[:1]
+    elif takes_the_default_device(func, kwargs):
         kwargs["device"] = hooks.DEFAULT_DEVICE.value
     if kwargs.get("device") is not None:
         kwargs["device"] = as_device(kwargs["device"])

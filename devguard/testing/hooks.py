@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import triton
 
+from devguard.testing.versions import UnsupportedError
+
 
 @dataclass(frozen=True)
 class Hook:
@@ -71,8 +73,10 @@ ACCELERATOR_SYNCHRONIZE = Hook(_C, "_accelerator_synchronizeDevice")
 DISPATCH_MODE = Hook("torch.utils._python_dispatch", "TorchDispatchMode")
 PUSH_DISPATCH_MODE = Hook(_C, "_push_on_torch_dispatch_stack")
 POP_DISPATCH_MODE = Hook(_C, "_pop_torch_dispatch_stack")
+DISPATCH_MODE_COUNT = Hook(_C, "_len_torch_dispatch_stack")
 FUNCTION_MODES = Hook("torch.overrides", "_get_current_function_mode_stack")
 NO_FUNCTION_MODES = Hook(_C, "DisableTorchFunction")
+SUBCLASSES_ARE_ASKED = Hook(_C, "_is_torch_function_enabled")
 NO_DISPATCH_MODES = Hook(_C, "_DisableTorchDispatch")
 DISPATCH_KEY = Hook(_C, "DispatchKey")
 DISPATCH_KEY_SET = Hook(_C, "DispatchKeySet")
@@ -84,6 +88,27 @@ DEFAULT_DEVICE = Hook("torch.utils._device", "CURRENT_DEVICE")
 FACTORIES = Hook("torch.utils._device", "_device_constructors")
 MAP_TENSORS = Hook("torch.utils._pytree", "tree_map_only")
 THREAD_MAIN = Hook("threading:Thread", "_bootstrap_inner")
+MODULE_TABLES = ("_parameters", "_buffers")
+
+# Operators, and the kernels that Python code registers for them.
+OPERATOR = Hook("torch._ops", "OpOverload")
+HIGHER_ORDER_OPERATOR = Hook("torch._ops", "HigherOrderOperator")
+PYTHON_KERNELS = Hook("torch.library", "_impls")  # names such as "aten/add.Tensor/CUDA"
+HAS_KERNEL = Hook(_C, "_dispatch_has_kernel_for_dispatch_key")
+CALL_UNSEEN = Hook(_C, "_dispatch_call_boxed")  # no function mode hears of it
+TRACING_MODE = Hook(_C, "_get_dispatch_mode")
+TRACING_MODE_KEYS = Hook(_C, "_TorchDispatchModeKey")
+OPCHECK = Hook("torch.testing._internal.optests", "opcheck")
+# From torch 2.13, torch registers such kernels too. They are not the user's to answer for.
+TORCHS_OWN_KERNELS = ("torch._native.registry", "_aten_override_libs")
+
+# What DataParallel, `torch.load` and NVTX do in C++.
+SCATTER = Hook(_C, "_scatter", gpu_only=True)
+GATHER = Hook(_C, "_gather", gpu_only=True)
+BROADCAST = Hook(_C, "_broadcast", gpu_only=True)
+BROADCAST_MANY = Hook(_C, "_broadcast_coalesced", gpu_only=True)
+STORAGE_LOCATIONS = Hook("torch.serialization", "_package_registry")
+NVTX = Hook("torch.cuda.nvtx", "_nvtx")
 
 # Triton's way from `kernel[grid](...)` to the GPU.
 ACTIVE_DRIVER = Hook("triton.runtime:driver", "_active")
@@ -94,7 +119,9 @@ TIME_CONFIG = Hook("triton.runtime:Autotuner", "_bench")
 TUNING_DISK_CACHE = Hook("triton.runtime:Autotuner", "check_disk_cache")
 # A launcher takes the grid (3), the stream, the function and four more before the kernel's own.
 STREAM_ARGUMENT = 3
+AFTER_FUNCTION = slice(5, None)
 KERNEL_ARGUMENTS = slice(9, None)
+NOT_LOADED = dict.fromkeys(("module", "function", "_run", "_module_pid"))
 
 # Triton's interpreter.
 _INTERPRETER = "triton.runtime.interpreter"
@@ -128,10 +155,9 @@ def require(gpu: bool) -> None:
     missing = [hook for hook in hooks if (gpu or not hook.gpu_only) and not _exists(hook)]
     if missing:
         names = ", ".join(f"{hook.owner_name.replace(':', '.')}.{hook.name}" for hook in missing)
-        raise RuntimeError(
+        raise UnsupportedError(
             f"devguard.testing cannot check launches with torch {torch.__version__} and Triton "
-            f"{triton.__version__}, which lack {names}. It is tested with torch 2.11 and 2.13 "
-            "and Triton 3.6 and 3.9."
+            f"{triton.__version__}, which lack {names}."
         )
 
 

@@ -4,7 +4,7 @@ A stand-in device has no memory of its own, so its tensors carry its index as a 
 is on the storage, which views share.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +13,10 @@ from devguard.testing import hooks
 
 HOST = -1
 PINNED = -2  # host memory that a kernel may address
+UNDECIDED = -3  # made in C++, where a simulated GPU and the host have the same name
+_LABEL = "_devguard_label"
+_SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.Size})
+_no_function_modes = hooks.NO_FUNCTION_MODES.value  # every operator comes this way several times
 
 
 @contextmanager
@@ -23,7 +27,7 @@ def unobserved() -> Iterator[None]:
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    with hooks.NO_FUNCTION_MODES():
+    with _no_function_modes():
         try:
             return tensor.untyped_storage()
         except RuntimeError:  # sparse tensors and functorch's wrappers have none
@@ -31,14 +35,27 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 
 def label_of(tensor: torch.Tensor) -> int | None:
-    return getattr(storage_of(tensor), "_devguard_label", None)
+    return getattr(storage_of(tensor), _LABEL, None)
 
 
 def set_label(tensor: torch.Tensor, label: int) -> torch.Tensor:
     storage = storage_of(tensor)
     if storage is not None:
-        vars(storage)["_devguard_label"] = label
+        label_storage(storage, label)
+    if hasattr(type(tensor), "__tensor_flatten__"):  # a subclass that wraps other tensors
+        for name in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
+            for inner in tensors_in(getattr(tensor, name)):
+                set_label(inner, label)
     return tensor
+
+
+def storage_label(storage: object) -> int | None:
+    return getattr(storage, _LABEL, None)
+
+
+def label_storage(storage: torch.UntypedStorage, label: int) -> torch.UntypedStorage:
+    setattr(storage, _LABEL, label)
+    return storage
 
 
 def index_of(tensor: torch.Tensor) -> int:
@@ -46,22 +63,32 @@ def index_of(tensor: torch.Tensor) -> int:
     label = label_of(tensor)
     if label is not None:
         return max(label, HOST)
-    with hooks.NO_FUNCTION_MODES():
+    with _no_function_modes():
         return tensor.get_device() if tensor.is_cuda else HOST
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:
     index = index_of(tensor)
-    with hooks.NO_FUNCTION_MODES():
+    with _no_function_modes():
         return tensor.device if index == HOST else torch.device("cuda", index)
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-    # Triton's TensorDescriptor and TensorWrapper
-    elif isinstance(base := getattr(value, "base", None), torch.Tensor):
-        yield base
+def tensors_in(value: object) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _collect((value,), found)
+    return found
+
+
+def _collect(values: Iterable[object], found: list[torch.Tensor]) -> None:
+    for value in values:
+        if type(value) in _SCALARS:
+            continue
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            _collect(value, found)
+        elif isinstance(value, dict):
+            _collect(value.values(), found)
+        # Triton's TensorDescriptor and TensorWrapper
+        elif isinstance(base := getattr(value, "base", None), torch.Tensor):
+            found.append(base)

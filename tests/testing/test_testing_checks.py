@@ -113,6 +113,7 @@ def test_every_look_alike_fails(x, name):
 def test_arguments_are_moved_wherever_they_are_and_keep_their_identity(x):
     def inspect_arguments(first, nested, *, fn):
         assert first is nested["list"][0] is fn
+        faults.safe(first)
         return first.device.index, torch.cuda.current_device(), nested["list"][1]
 
     arguments = (inspect_arguments, x, {"list": [x, "text"]})

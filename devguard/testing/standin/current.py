@@ -1,16 +1,24 @@
 """Makes `torch.cuda` report two devices, each with a current stream, and switch between them."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from devguard.testing import hooks
+from devguard.testing.calls import as_device
 
 COUNT = 2
 DEFAULT_STREAM = 0
 CUDA_TYPE = 1  # c10::DeviceType::CUDA
+
+
+def index_for(device: torch.device | str | int | None) -> int:
+    """The index of a GPU, where one that names none means the current one."""
+    index = None if device is None else as_device(device).index
+    return int(hooks.GET_DEVICE()) if index is None else valid(index)
 
 
 def valid(index: int) -> int:
@@ -33,10 +41,24 @@ class Selection(threading.local):
         return earlier
 
 
+_selections: list[Selection] = []
+
+
+@contextmanager
+def selected_by_torch(index: int) -> Iterator[None]:
+    """A guard such as torch's C++ has, of which Python's hooks hear nothing."""
+    earlier = _selections[-1].exchange(index)
+    try:
+        yield
+    finally:
+        _selections[-1].exchange(earlier)
+
+
 def install(
     patches: hooks.Patches, first_stream: int, on_set_stream: Callable[[int], None]
 ) -> None:
-    selection = Selection()
+    _selections.append(selection := Selection())
+    patches.callback(_selections.pop)
     selection.streams[0] = first_stream
 
     def set_stream(stream_id: int, device_index: int, device_type: int) -> None:

@@ -7,7 +7,7 @@ import torch
 import triton
 
 from devguard.testing import hooks
-from devguard.testing.standin import current, tensors
+from devguard.testing.standin import current, tensors, transfers
 
 _REAL = 0
 
@@ -16,6 +16,7 @@ def install(patches: hooks.Patches) -> None:
     driver = triton.runtime.driver.active  # created on first use, so ask before anything changes
     _share_streams(patches, driver)
     tensors.install(patches, torch.device("cuda", _REAL))
+    transfers.install(patches)
 
     for hook in (hooks.DEVICE_PROPERTIES, hooks.MEMORY_STATS, hooks.RESET_PEAK_MEMORY):
         patches.wrap(hook, lambda original, index: original(_REAL))
@@ -54,9 +55,7 @@ def _share_streams(patches: hooks.Patches, driver: Any) -> None:
         if "stream_id" in kwargs:
             index, stream = kwargs["device_index"], real_stream(kwargs["stream_id"])
         else:
-            with torch.cuda.device(device):
-                index = torch.cuda.current_device()
-            stream = new_stream(cls, priority=priority, **kwargs)
+            index, stream = current.index_for(device), new_stream(cls, priority=priority, **kwargs)
         stream.devguard_index = index
         return stream
 

@@ -1,5 +1,6 @@
 """Two H100s on a machine with no GPU. Tensors are in host memory and kernels are interpreted."""
 
+import copy
 import warnings
 from types import SimpleNamespace
 from typing import Any
@@ -10,10 +11,18 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.testing import do_bench
 
 from devguard.testing import hooks
-from devguard.testing.errors import user_site
+from devguard.testing.frames import user_site
 from devguard.testing.interpreter import floats, launch
-from devguard.testing.labels import HOST, PINNED, index_of, label_of, tensors_in
-from devguard.testing.standin import current, streams, tensors
+from devguard.testing.labels import HOST, PINNED, UNDECIDED, index_of, label_of, tensors_in
+from devguard.testing.standin import (
+    cuda_only,
+    current,
+    generators,
+    placement,
+    streams,
+    tensors,
+    transfers,
+)
 
 _H100 = SimpleNamespace(
     name="NVIDIA H100 (simulated)",
@@ -50,7 +59,6 @@ _DRIVER = SimpleNamespace(
     clear_cache=lambda cache: None,
     utils=SimpleNamespace(get_device_properties=lambda index: dict(_LIMITS)),
 )
-_Generator = torch.Generator
 
 
 def install(patches: hooks.Patches) -> None:
@@ -59,7 +67,8 @@ def install(patches: hooks.Patches) -> None:
     patches.set(torch.Tensor, "record_stream", lambda tensor, stream: None)
     current.install(patches, current.DEFAULT_STREAM, lambda stream_id: None)
     tensors.install(patches, torch.device("cpu"))
-    floats.install(patches)
+    for part in (transfers, cuda_only, generators, floats):
+        part.install(patches)
 
     patches.replace(hooks.DEVICE_PROPERTIES, lambda index: _H100)
     patches.replace(hooks.IS_CAPTURING, lambda: False)
@@ -67,11 +76,9 @@ def install(patches: hooks.Patches) -> None:
     for hook in (hooks.SYNCHRONIZE, hooks.EMPTY_CACHE, hooks.RESET_PEAK_MEMORY):
         patches.replace(hook, lambda *index: None)
     patches.set(torch.cuda, "mem_get_info", lambda device=None: (_H100.total_memory,) * 2)
-    patches.set(torch.cuda, "default_generators", (torch.default_generator,) * current.COUNT)
-    patches.set(torch, "Generator", _HostGenerator)
 
     # Triton's own launch path, caches and autotuner stay. Only compiling and loading go.
-    patches.replace(hooks.ACTIVE_DRIVER, _DRIVER)
+    patches.replace(hooks.ACTIVE_DRIVER, copy.copy(_DRIVER))
     patches.replace(hooks.COMPILE, _skip_compiling)
     patches.replace(hooks.LOAD, _load)
     patches.replace(hooks.INTERPRETED_LAUNCH, launch.as_if_compiled)
@@ -80,23 +87,13 @@ def install(patches: hooks.Patches) -> None:
     patches.replace(hooks.TUNING_DISK_CACHE, lambda tuner, key, configs, tune: tune())
 
 
-class _AnyGenerator(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _Generator)
-
-
-class _HostGenerator(metaclass=_AnyGenerator):
-    def __new__(cls, device: object = "cpu") -> Any:
-        return _Generator()
-
-
 class _Uncompiled(CompiledKernel):  # type: ignore[misc]
     """What a launch or a warm-up returns. Like the real thing, it belongs to one device."""
 
     def __init__(self, source: ASTSource, options: Any) -> None:
         self.src, self.name = source, source.name
         self.metadata = SimpleNamespace(**vars(options), name=self.name, shared=0, target=_TARGET)
-        self.packed_metadata = self.module = self.function = self._run = self._module_pid = None
+        self.__dict__.update(hooks.NOT_LOADED, packed_metadata=None)
 
 
 def _skip_compiling(
@@ -119,10 +116,14 @@ def _load(kernel: Any) -> None:
 
 
 def _refuse_host_tensors(name: str, args: tuple[Any, ...]) -> None:
-    given = [t for t in tensors_in(args) if t.data_ptr() and label_of(t) != PINNED]
+    if placement.tracing_on() is not None:
+        return
+    with hooks.NO_FUNCTION_MODES():
+        given = [t for t in tensors_in(args) if t.data_ptr()]
+    given = [tensor for tensor in given if label_of(tensor) not in (PINNED, UNDECIDED)]
     on_host = [index_of(tensor) == HOST for tensor in given]
     if given and all(on_host):
         message = f"{name} was launched with CPU tensors only, so no device was checked"
-        warnings.warn_explicit(message, UserWarning, *user_site())
+        warnings.warn_explicit(message, UserWarning, *user_site()[:2])
     elif any(on_host):
         raise ValueError(f"Pointer argument of {name} cannot be accessed from Triton (cpu tensor?)")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from devguard.testing.standin.current import CUDA_TYPE
+from devguard.testing.standin.current import CUDA_TYPE, index_for
 
 _side_stream_ids = itertools.count(1)
 
@@ -40,9 +40,7 @@ class Stream(_Finished):
         if existing:
             self.stream_id, self.device_index = existing["stream_id"], existing["device_index"]
         else:
-            with torch.cuda.device(device):
-                self.device_index = torch.cuda.current_device()
-            self.stream_id = next(_side_stream_ids)
+            self.stream_id, self.device_index = next(_side_stream_ids), index_for(device)
         self.device, self.priority = torch.device("cuda", self.device_index), priority
 
     @property

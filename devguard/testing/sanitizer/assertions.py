@@ -1,0 +1,86 @@
+"""Lets a dry test go on past its comparisons, which fail because no kernel wrote anything.
+
+Test code is compiled again with each check inside a `with` that drops its failure. A check is an
+`assert`, a `raise AssertionError`, or a call of something named like `assert_close` or `fail`.
+"""
+
+import ast
+import gc
+import linecache
+from collections import defaultdict
+from collections.abc import Iterator
+from types import CodeType, FunctionType, TracebackType
+
+import pytest
+
+from devguard.testing.errors import DeviceSafetyError
+from devguard.testing.sanitizer.callers import TestCode
+
+_NAME = "__devguard_dry__"
+
+
+class _Lenient:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        is_comparison = isinstance(error, AssertionError | pytest.fail.Exception)
+        is_xfail = isinstance(error, pytest.xfail.Exception)
+        return is_comparison and not is_xfail and not isinstance(error, DeviceSafetyError)
+
+
+def relax(test_code: TestCode) -> None:
+    """Change the code of every function that test code has defined so far."""
+    by_file: dict[str, list[FunctionType]] = defaultdict(list)
+    for value in gc.get_objects():  # decorators and fixtures leave many with no name
+        if type(value) is FunctionType and value.__code__.co_filename in test_code:
+            by_file[value.__code__.co_filename].append(value)
+    for filename, functions in by_file.items():
+        tree = _Rewriter().visit(ast.parse("".join(linecache.getlines(filename)), filename))
+        module = compile(ast.fix_missing_locations(tree), filename, "exec", dont_inherit=True)
+        relaxed = {_identity(code): code for code in _nested(module) if _has_checks(code)}
+        for function in functions:
+            if code := relaxed.get(_identity(function.__code__)):
+                function.__globals__[_NAME] = _Lenient()
+                function.__code__ = code
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _has_checks(code: CodeType) -> bool:
+    return any(_NAME in each.co_names for each in _nested(code))
+
+
+def _identity(code: CodeType) -> tuple[object, ...]:
+    return code.co_name, code.co_firstlineno, code.co_freevars
+
+
+class _Rewriter(ast.NodeTransformer):
+    def visit_Assert(self, node: ast.stmt) -> ast.stmt:
+        lenient = ast.withitem(ast.Name(_NAME, ast.Load()))
+        return ast.copy_location(ast.With([lenient], [node]), node)
+
+    def visit_Raise(self, node: ast.Raise) -> ast.stmt:
+        return self.visit_Assert(node) if _called(node.exc) == "AssertionError" else node
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        name = _called(node.value)
+        return self.visit_Assert(node) if "assert" in name.lower() or name == "fail" else node
+
+    def visit_With(self, node: ast.With) -> ast.AST:
+        # There a failure is what the test is waiting for.
+        is_awaited = any("raises" in _called(item.context_expr).lower() for item in node.items)
+        return node if is_awaited else self.generic_visit(node)
+
+
+def _called(node: ast.expr | None) -> str:
+    """The last name of the function that `node` calls."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", None) or getattr(function, "id", "")

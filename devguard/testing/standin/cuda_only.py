@@ -1,0 +1,64 @@
+"""Operators and profiler calls that torch has for GPUs alone, written for simulated ones."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devguard.testing import hooks
+from devguard.testing.standin import placement
+
+aten = torch.ops.aten
+
+
+def install(patches: hooks.Patches) -> None:
+    patches.replace(hooks.NVTX, _nvtx())
+
+
+def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    if operator in _SUBSTITUTES and placement.is_simulated():
+        operator = _SUBSTITUTES[operator]
+    return operator(*args, **kwargs)
+
+
+def _widened(
+    product: Callable[..., Tensor], *args: Any, out: Tensor | None = None, **scales: Any
+) -> Tensor:
+    """A product with `out_dtype`, which is its last positional argument."""
+    *operands, dtype = args
+    result = product(*(operand.float() for operand in operands), **scales).to(dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _nvtx() -> SimpleNamespace:
+    ranges: list[str] = []
+    ids = itertools.count(1)
+
+    def push(name: str) -> int:
+        ranges.append(name)
+        return len(ranges) - 1
+
+    def pop() -> int:
+        if not ranges:
+            return -1
+        ranges.pop()
+        return len(ranges)
+
+    return SimpleNamespace(
+        rangePushA=push,
+        rangePop=pop,
+        rangeStartA=lambda name: next(ids),
+        rangeEnd=lambda identifier: None,
+        markA=lambda name: None,
+    )
+
+
+_SUBSTITUTES = {
+    overload: functools.partial(_widened, packet)
+    for packet in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+    for overload in (packet.dtype, packet.dtype_out)
+}

@@ -1,0 +1,158 @@
+"""Answers Python's questions about devices from labels, and turns its requests into labels."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from devguard.testing import calls, frames, hooks
+from devguard.testing.labels import (
+    HOST,
+    PINNED,
+    UNDECIDED,
+    device_of,
+    index_of,
+    label_of,
+    set_label,
+    storage_of,
+    tensors_in,
+)
+from devguard.testing.standin import current, placement
+
+_PROPERTIES = vars(Tensor.__base__)
+_GETTERS: dict[Any, Callable[[torch.device], object]] = {
+    _PROPERTIES["device"].__get__: lambda device: device,
+    _PROPERTIES["is_cuda"].__get__: lambda device: device.type == "cuda",
+    _PROPERTIES["is_cpu"].__get__: lambda device: device.type == "cpu",
+    Tensor.get_device: lambda device: HOST if device.index is None else device.index,
+}
+_MAY_RETURN_THEIR_INPUT = (calls.TO, torch.as_tensor, torch.asarray)
+
+
+class _Move(torch.autograd.Function):
+    """A copy to another device, whose gradient is copied back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, index: int) -> Tensor:
+        with hooks.NO_FUNCTION_MODES():
+            ctx.source, ctx.real_source = index_of(tensor), tensor.device
+        return _copy(tensor, placement.real_device(index), index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _copy(gradient, ctx.real_source, ctx.source), None
+
+
+def _copy(tensor: Tensor, real_device: torch.device, index: int) -> Tensor:
+    with hooks.NO_FUNCTION_MODES(), placement.request(HOST):
+        return set_label(tensor.to(real_device, copy=True), index)
+
+
+class _PythonCalls(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not placement.memory:
+            return func(*args, **kwargs)
+        if placement.tracing_on() is not None:
+            if sys._getframe(1).f_code.co_filename.startswith(frames.TORCH):
+                return _call_for_a_tracer(func, args, kwargs)
+        elif types and calls.is_for_a_subclass(types):
+            return NotImplemented  # it then runs with this mode still on, and calls back
+        if func in _GETTERS:
+            return _GETTERS[func](_apparent_device(args[0]))
+        if calls.only_names_a_device(func):
+            if args and isinstance(args[0], int):
+                args = (calls.as_device(args[0]), *args[1:])
+            return func(*args, **kwargs)
+        if placement.is_simulated():
+            return _call_without_a_gpu(func, args, kwargs)
+        return _call(func, args, kwargs)
+
+
+def _apparent_device(tensor: Tensor) -> torch.device:
+    device, index = device_of(tensor), placement.tracing_on()
+    if index is not None and device == placement.memory[0]:
+        is_known = label_of(tensor) not in (None, UNDECIDED)
+        return device if is_known else torch.device("cuda", index)
+    return device
+
+
+def _call_for_a_tracer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(func, hooks.OPERATOR.value) and func.namespace not in ("aten", "prim", "prims"):
+        with observed():  # for the operator's fake kernel, which is the user's code
+            return hooks.CALL_UNSEEN(func._handle, *args, **kwargs)
+    return func(*args, **kwargs)
+
+
+def _call_without_a_gpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func is Tensor.pin_memory:
+        return set_label(args[0].clone(), PINNED)
+    if func is Tensor.is_pinned:
+        return label_of(args[0]) == PINNED
+    if kwargs.get("pin_memory"):
+        return set_label(_call(func, args, {**kwargs, "pin_memory": False}), PINNED)
+    if torch.is_autocast_enabled("cuda") and _gpus_in(args):
+        # torch picks the autocast rules by the real device.
+        with torch.autocast("cpu", torch.get_autocast_dtype("cuda"), cache_enabled=False):
+            return _call(func, args, kwargs)
+    return _call(func, args, kwargs)
+
+
+def _gpus_in(args: tuple[Any, ...]) -> list[int]:
+    return placement.gpus_among(map(label_of, tensors_in(args)))
+
+
+def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if calls.may_ask_for_a_device(func, kwargs):
+        func, args, kwargs = calls.with_device_keyword(func, args, kwargs)
+        if kwargs.get("device") is not None and kwargs["device"].type in ("cpu", "cuda"):
+            return _call_for_device(func, args, kwargs)
+    result = func(*args, **kwargs)
+    if isinstance(result, Tensor):
+        _settle(result, args)
+    elif isinstance(result, tuple) and result and isinstance(result[0], Tensor):
+        for tensor in tensors_in(result):
+            _settle(tensor, args)
+    return result
+
+
+def _settle(result: Tensor, args: tuple[Any, ...]) -> None:
+    """Place a result that no operator did: `new_tensor` and `deepcopy` call none on their input."""
+    label = label_of(result)
+    if label not in (None, UNDECIDED):
+        return
+    inputs = [arg for arg in args if isinstance(arg, Tensor)]
+    labels = [label_of(tensor) for tensor in inputs]
+    if gpus := placement.gpus_among(labels):
+        if all(storage_of(result) is not storage_of(tensor) for tensor in inputs):
+            placement.adopt([result], gpus[0])
+    elif label == UNDECIDED and UNDECIDED not in labels:
+        set_label(result, HOST)
+
+
+def _call_for_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    device = kwargs["device"]
+    index = HOST if device.type == "cpu" else current.index_for(device)
+    kwargs["device"] = placement.real_device(index)
+    if func in _MAY_RETURN_THEIR_INPUT and args and isinstance(args[0], Tensor):
+        source = args[0]
+        if index_of(source) != index:
+            source = _Move.apply(source, index)  # type: ignore[no-untyped-call]
+        return func(source, *args[1:], **kwargs)
+    with placement.request(index):
+        result = func(*args, **kwargs)
+    for tensor in tensors_in(result):
+        set_label(tensor, index)
+    return result
+
+
+@contextmanager
+def observed() -> Iterator[None]:
+    # torch takes a mode off the stack while it handles a call, so callbacks need it put back.
+    active = any(isinstance(mode, _PythonCalls) for mode in hooks.FUNCTION_MODES())
+    with nullcontext() if active else _PythonCalls():
+        yield
