@@ -106,6 +106,7 @@ def main():
     out.mkdir(parents=True)
     if options.unguard:
         checkout = without_guards(checkout, suite, out)
+    (out / "tests.jsonl").touch()
     started = time.perf_counter()
     run(suite, checkout, out, options, more)
     print(f"{options.suite}, {options.mode}: {time.perf_counter() - started:.1f} s")

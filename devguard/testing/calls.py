@@ -27,8 +27,9 @@ def may_ask_for_a_device(func: Any, kwargs: dict[str, Any] | None) -> bool:
 
 
 def takes_the_default_device(func: Any, kwargs: dict[str, Any] | None) -> bool:
-    is_open = (kwargs or {}).get("device") is None
-    return bool(is_open and hooks.DEFAULT_DEVICE.value and func in hooks.FACTORIES())
+    default, given = hooks.DEFAULT_DEVICE.value, (kwargs or {}).get("device")
+    # The mode of `with torch.device(...)` may have filled it in already.
+    return bool(default and (given is None or given is default) and func in hooks.FACTORIES())
 
 
 def as_device(value: torch.device | str | int) -> torch.device:

@@ -98,6 +98,8 @@ HAS_KERNEL = Hook(_C, "_dispatch_has_kernel_for_dispatch_key")
 CALL_UNSEEN = Hook(_C, "_dispatch_call_boxed")  # no function mode hears of it
 TRACING_MODE = Hook(_C, "_get_dispatch_mode")
 TRACING_MODE_KEYS = Hook(_C, "_TorchDispatchModeKey")
+MAKE_WRAPPER = Hook("torch:Tensor", "_make_wrapper_subclass")
+FAKE_DEVICE = Hook("torch._subclasses:FakeTensor", "device")
 OPCHECK = Hook("torch.testing._internal.optests", "opcheck")
 # From torch 2.13, torch registers such kernels too. They are not the user's to answer for.
 TORCHS_OWN_KERNELS = ("torch._native.registry", "_aten_override_libs")

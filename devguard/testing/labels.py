@@ -42,10 +42,6 @@ def set_label(tensor: torch.Tensor, label: int) -> torch.Tensor:
     storage = storage_of(tensor)
     if storage is not None:
         label_storage(storage, label)
-    if hasattr(type(tensor), "__tensor_flatten__"):  # a subclass that wraps other tensors
-        for name in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
-            for inner in tensors_in(getattr(tensor, name)):
-                set_label(inner, label)
     return tensor
 
 

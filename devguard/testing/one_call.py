@@ -25,17 +25,16 @@ def assert_device_safe(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     Tensors inside lists, tuples and dicts are moved too, as are the parameters and buffers of
     modules. Gradients flow back to the originals.
     """
+    call = functools.partial(fn, *args, **kwargs)  # this also unpacks `fn`, if it is a partial
     with _own_block() as devices, ExitStack() as undo:
         scope = scopes.innermost()
         move = _mover(devices.other)
-        for table in _tables_of_modules((fn, args, kwargs)):
+        for table in _tables_of_modules(call):
             moved = {name: move(tensor) for name, tensor in table.items() if tensor is not None}
             undo.callback(table.update, {name: table[name] for name in moved})
             table.update(moved)
-        if isinstance(fn, functools.partial):
-            fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
-        args, kwargs = hooks.MAP_TENSORS(Tensor, move, (args, kwargs))
-        result = fn(*args, **kwargs)
+        args, kwargs = hooks.MAP_TENSORS(Tensor, move, (call.args, call.keywords))
+        result = call.func(*args, **kwargs)
     if scope and not scope.tested:
         raise NothingCheckedError.at(user_site(), _why_nothing(scope, devices))
     if devices.mode == "simulated" and blocks.innermost() is None:

@@ -18,7 +18,13 @@ def row(filename, first, verdict, last=None):
 
 
 def site(filename, line, **fields):
-    usual = {"import_path": "pkg/ops.py", "function": "forward", "kernel": "kernel", "launches": 2}
+    usual = {
+        "import_path": "pkg/ops.py",
+        "expected": 0,
+        "function": "forward",
+        "kernel": "kernel",
+        "launches": 2,
+    }
     blank = {"tested": 2, "faults": 0, "test": "test_a.py::test_a", "helper": "", "note": ""}
     return {"filename": str(filename), "line": line, **usual, **blank, **fields}
 
@@ -43,6 +49,7 @@ def join(tmp_path):
         ("guarded", {}, "agree"),
         ("unguarded", {"faults": 1}, "agree"),
         ("suppressed", {"faults": 1}, "agree"),
+        ("unguarded", {"expected": 1}, "agree"),
         ("unguarded", {}, "disagree"),
         ("wrong-guard", {}, "disagree"),
         ("guarded-by-callers", {"faults": 1}, "disagree"),

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import linecache
 import pickle
@@ -9,7 +10,15 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 from devguard import device_context, guarded
-from devguard.testing import DeviceSafetyError, assert_device_safe, hooks, selftest, two_devices
+from devguard.testing import (
+    DeviceSafetyError,
+    NothingCheckedError,
+    assert_device_safe,
+    hooks,
+    selftest,
+    two_devices,
+    versions,
+)
 from devguard.testing.selftest import faults
 from devguard.testing.selftest.faults import ONE_PROGRAM, SIZE, double_kernel
 from devguard.testing.standin import simulated
@@ -207,3 +216,70 @@ def test_a_missing_hook_is_an_error(monkeypatch):
     monkeypatch.delattr(hooks.LOAD.owner, hooks.LOAD.name)
     with pytest.raises(RuntimeError, match=r"lack .*CompiledKernel\._init_handles"), two_devices():
         pass
+
+
+@pytest.mark.parametrize(
+    ("library", "version", "message"),
+    [
+        (torch, "2.8.0+cu128", r"works with torch 2\.10 to .* this is 2\.8\.0\+cu128\.$"),
+        (torch, "3.0.0a0+git1", "DEVGUARD_ANY_VERSION=1"),
+        (triton, "3.4.0", r"works with Triton 3\.6 to"),
+    ],
+)
+def test_an_unknown_release_is_refused(monkeypatch, library, version, message):
+    monkeypatch.setattr(library, "__version__", version)
+    with pytest.raises(RuntimeError, match=message):
+        versions.require()
+    monkeypatch.setenv("DEVGUARD_ANY_VERSION", "1")
+    versions.require()
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (lambda x: 2 * x, "launched no Triton kernel"),
+        (lambda x: faults.unguarded(x.cuda()), "no launch had a tensor on cuda:1"),
+    ],
+)
+def test_a_call_that_proves_nothing_fails(x, function, why):
+    with pytest.raises(NothingCheckedError, match=why):
+        assert_device_safe(function, x)
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, double):
+        super().__init__()
+        self.double_it, self.linear = double, torch.nn.Linear(1, 1, bias=False)
+        self.register_buffer("offsets", torch.ones(SIZE))
+
+    def forward(self, x):
+        return self.linear(x[:, None])[:, 0] + self.double_it(self.offsets)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda module, x: assert_device_safe(module, x),
+        lambda module, x: assert_device_safe(module.forward, x),
+        lambda module, x: assert_device_safe(functools.partial(module, x=x)),
+        lambda module, x: assert_device_safe(lambda layers, x: layers[0](x), [module], x),
+    ],
+)
+def test_a_modules_parameters_and_buffers_are_moved_and_put_back(x, call):
+    with pytest.raises(DeviceSafetyError, match="was current"):
+        call(Scale(faults.unguarded), x)
+    module = Scale(faults.safe)
+    before = dict(module.state_dict(keep_vars=True))
+    call(module, x).sum().backward()
+    assert module.linear.weight.grad.item() == x.sum()
+    assert all(now is before[name] for name, now in module.state_dict(keep_vars=True).items())
+
+
+def test_pytest_raises_settles_an_error_anywhere_and_by_any_of_its_classes(x):
+    def expect(kind, x):
+        with pytest.raises(kind):
+            faults.unguarded(x)
+
+    with two_devices() as d:
+        for kind in (RuntimeError, AssertionError, Exception):
+            expect(kind, x.to(d.other))

@@ -20,6 +20,7 @@ class Recorder(scopes.Scope):
         self.test_code = test_code
         self.tests_index = devices[0]
         self.tests_guards = 0  # how many `with torch.cuda.device(...)` the test is inside
+        self.is_two_gpu_test = False
         # The library call that is making tensors of its own, on the test's device.
         self.own_tensors: FrameType | None = None
         self._lock = threading.RLock()
@@ -38,11 +39,20 @@ class Recorder(scopes.Scope):
 
     def choose(self, index: int) -> None:
         """A test's `set_device`: that device becomes the test's, and the other one current."""
-        self.tests_index = index
+        self.tests_index, self.is_two_gpu_test = index, False
+        self._make_current(self.idle_index)
+
+    def stand_aside(self) -> None:
+        """A test that names the second GPU runs from there on as it would with no flag."""
+        if threading.get_ident() == self.thread and hooks.GET_DEVICE() == self.start[None]:
+            self.is_two_gpu_test = True
+            self._make_current(self.tests_index)
+
+    def _make_current(self, index: int) -> None:
         with scopes.unjudged_thread():
-            hooks.SET_DEVICE(self.idle_index)
+            hooks.SET_DEVICE(index)
         if threading.get_ident() == self.thread:
-            self.start[None] = self.idle_index
+            self.start[None] = index
 
     @contextmanager
     def test_body(self) -> Iterator[None]:
@@ -111,11 +121,11 @@ class Recorder(scopes.Scope):
     def _why_untested(self, launch: scopes.Launch, judge: scopes.Scope) -> str:
         if not launch.devices:
             return "the launch had no tensor on a GPU"
-        if judge is self and self.test_has_chosen() and not self.is_away(launch):
-            return "the test itself made the tensors' device current"
-        if not judge.is_away(launch):
-            return f"the tensors were on cuda:{launch.devices[0]}, where the test began"
-        return ""
+        if judge.is_away(launch):
+            return ""
+        if judge is self and self.test_has_chosen():
+            return "the test itself chose the devices, and the tensors' was current"
+        return f"the tensors were on cuda:{launch.devices[0]}, where the test began"
 
     def _row(self, site: Site) -> Row:
         if site not in self._rows:

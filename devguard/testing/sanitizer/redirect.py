@@ -36,7 +36,7 @@ class Redirect(TorchFunctionMode):
         ):
             patches.set(owner, name, self._selecting(getattr(owner, name)))
         patches.set(torch.cuda.device, "__init__", self._guarding(torch.cuda.device.__init__))
-        patches.wrap(hooks.THREAD_MAIN, self._run_thread)
+        patches.wrap(hooks.THREAD_MAIN, self._start_thread)
         patches.enter_context(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,11 +48,17 @@ class Redirect(TorchFunctionMode):
         func, args, kwargs = calls.with_device_keyword(func, args, kwargs)
         if kwargs.get("device") == _ANY_GPU and self._means_tests_gpu(is_default):
             kwargs["device"] = torch.device("cuda", self.recorder.tests_index)
+        elif self._test_names_idle_gpu(kwargs.get("device")):
+            self.recorder.stand_aside()
         return func(*args, **kwargs)
 
     def _is_on(self) -> bool:
         # A test that opens a block or a guard of its own places its tensors itself.
         return scopes.innermost() is self.recorder and not self.recorder.test_has_chosen()
+
+    def _test_names_idle_gpu(self, device: torch.device | None) -> bool:
+        is_idle = device and (device.type, device.index) == ("cuda", self.recorder.idle_index)
+        return bool(is_idle and self._is_on() and self.recorder.test_code.library_frames() == [])
 
     def _means_tests_gpu(self, is_tests_default: bool = False) -> bool:
         """Whether "cuda" does here. In a library it is the current device, as in production."""
@@ -103,10 +109,16 @@ class Redirect(TorchFunctionMode):
 
         return initialise
 
-    def _run_thread(self, original: Callable[[Any], None], thread: Any) -> None:
-        # A thread starts on cuda:0, where an unguarded launch would be right by luck.
-        if scopes.innermost() is self.recorder:
-            with scopes.unjudged_thread():
-                hooks.SET_DEVICE(self.recorder.idle_index)
-        with Redirect(self.recorder):
-            original(thread)
+    def _start_thread(self, original: Callable[[Any], None], thread: Any) -> None:
+        def run() -> None:
+            del thread.run
+            # A thread starts on cuda:0, where an unguarded launch would be right by luck.
+            if scopes.innermost() is self.recorder and not self.recorder.is_two_gpu_test:
+                with scopes.unjudged_thread():
+                    hooks.SET_DEVICE(self.recorder.idle_index)
+            with Redirect(self.recorder):
+                body()
+
+        # Only by then are the stand-ins' modes on, and this one must come before them.
+        body, thread.run = thread.run, run
+        original(thread)

@@ -15,6 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.multiprocessing.spawn import ProcessException
 
 from devguard.testing import blocks, hooks, scopes
 from devguard.testing.errors import DeviceSafetyError, NothingCheckedError
@@ -24,7 +25,7 @@ from devguard.testing.sanitizer.recorder import Recorder
 from devguard.testing.sanitizer.redirect import Redirect
 from devguard.testing.sanitizer.table import Row, Table, plain
 
-_COLOURS = {"fault": "red", "untested": "yellow", "safe": "green", "verdict": "bold"}
+_COLOURS = {"fault": "red", "safe": "green", "verdict": "bold"}
 Wrapper = Generator[None, Any, None]
 
 
@@ -97,6 +98,8 @@ class Session:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
+        if self.recorder.is_two_gpu_test:  # the one before was
+            self.recorder.choose(self.recorder.tests_index)
         with self._as_marked(**_marker_of(item)):
             yield
 
@@ -130,12 +133,21 @@ class Session:
         is_fault = bool(faults) or (
             isinstance(raised, DeviceSafetyError) and not isinstance(raised, NothingCheckedError)
         )
-        if self.is_dry and report.failed and not is_fault:
-            _judge_by_faults_alone(report, call)
+        if report.failed and not is_fault:
+            self._excuse(report, call)
         rows = self.recorder.take_rows(report.nodeid, raised, is_xfail)
         report.devguard_unsettled = any(row.faults for row in self.collected)
         report.devguard_rows = [dataclasses.asdict(row) for row in (*self.collected, *rows)]
         self.collected = []
+
+    def _excuse(self, report: Any, call: pytest.CallInfo[None]) -> None:
+        """Count a failure apart if it is of this run's making."""
+        if call.excinfo and self.devices.mode != "real" and _is_a_childs(call.excinfo.value):
+            _mark_unfinished(report, "it starts processes, which do not see the stand-in GPUs")
+        elif call.excinfo and self.is_dry:
+            _mark_unfinished(report, call.excinfo.exconly().strip().partition("\n")[0][:200])
+        elif self.is_dry:  # a strict xfail, whose comparison was not made
+            report.outcome, report.longrepr = "passed", None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for fields in getattr(report, "devguard_rows", ()):
@@ -171,7 +183,7 @@ class Session:
         for test, reason in sorted(self.table.unfinished.items()):
             write(plain(f"unfinished  {test}  {reason}"), yellow=True)
         for line, verdict in self.table.lines(self.config.rootpath):
-            write(line, **{_COLOURS[verdict]: True})
+            write(line, **{_COLOURS.get(verdict, "yellow"): True})
         write(self.table.totals())
         if why := self.table.why_nothing_was_checked():
             write(f"FAILED: nothing was checked, because {why}.", red=True, bold=True)
@@ -210,10 +222,12 @@ def _as_raised(faults: list[DeviceSafetyError], cause: BaseException | None) -> 
         return pytest.ExceptionInfo.from_current()
 
 
-def _judge_by_faults_alone(report: Any, call: pytest.CallInfo[None]) -> None:
-    if call.excinfo is None:  # a strict xfail, whose comparison was not made
-        report.outcome, report.longrepr = "passed", None
-        return
-    reason = call.excinfo.exconly().strip().partition("\n")[0][:200]
+def _is_a_childs(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, ProcessException):
+        error = error.__context__
+    return error is not None
+
+
+def _mark_unfinished(report: Any, reason: str) -> None:
     report.outcome, report.devguard_unfinished = "skipped", reason
     report.longrepr = (report.location[0], (report.location[1] or 0) + 1, f"unfinished: {reason}")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,12 @@ from typing import Any
 from devguard.testing.frames import Site
 
 _REPORT_VERSION = 1
-_VERDICTS = ("safe", "untested", "fault")  # in the order shown, so that faults end the output
+_VERDICTS = (
+    "safe",
+    "untested",
+    "expected",
+    "fault",
+)  # in the order shown, so that faults end the output
 
 
 @dataclass
@@ -43,7 +49,9 @@ class Row:
     def verdict(self) -> str:
         if self.faults:
             return "fault"
-        return "safe" if self.tested > self.expected else "untested"
+        if self.expected:
+            return "expected"
+        return "safe" if self.tested else "untested"
 
     @property
     def helper(self) -> str:
@@ -75,7 +83,7 @@ class Row:
             leak = "" if self.launches else " leaves the device or stream changed"
             return self.test + (direct or leak)
         if self.expected:
-            return f"{self.expected:,} faults that tests expected"
+            return f"faults that tests expected: {self.expected:,}"
         return "" if self.tested else self.note
 
 
@@ -117,9 +125,12 @@ class Table:
             yield "  ".join(padded).rstrip(), line[0]
 
     def totals(self) -> str:
-        verdicts = [row.verdict for row in self.rows.values()]
-        counts = (verdicts.count(verdict) for verdict in reversed(_VERDICTS))
-        return "Sites: {:,} with faults, {:,} not put to the test, {:,} safe.".format(*counts)
+        counts = Counter(row.verdict for row in self.rows.values())
+        expected = f"{counts['expected']:,} with expected ones, " if counts["expected"] else ""
+        return (
+            f"Sites: {counts['fault']:,} with faults, {expected}"
+            f"{counts['untested']:,} not put to the test, {counts['safe']:,} safe."
+        )
 
     def write(self, path: Path, **about: object) -> None:
         report = {

@@ -49,7 +49,14 @@ class _Move(torch.autograd.Function):
 
 def _copy(tensor: Tensor, real_device: torch.device, index: int) -> Tensor:
     with hooks.NO_FUNCTION_MODES(), placement.request(HOST):
-        return set_label(tensor.to(real_device, copy=True), index)
+        return _label_all(tensor.to(real_device, copy=True), index)
+
+
+def _label_all(tensor: Any, index: int) -> Tensor:
+    if hasattr(type(tensor), "__tensor_flatten__"):  # a subclass that wraps other tensors
+        for inner in tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]):
+            _label_all(inner, index)
+    return set_label(tensor, index)
 
 
 class _PythonCalls(TorchFunctionMode):
@@ -150,9 +157,40 @@ def _call_for_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return result
 
 
+def is_on() -> bool:
+    """torch takes a mode off the stack while it handles a call."""
+    return any(isinstance(mode, _PythonCalls) for mode in hooks.FUNCTION_MODES())
+
+
 @contextmanager
 def observed() -> Iterator[None]:
-    # torch takes a mode off the stack while it handles a call, so callbacks need it put back.
-    active = any(isinstance(mode, _PythonCalls) for mode in hooks.FUNCTION_MODES())
-    with nullcontext() if active else _PythonCalls():
+    with nullcontext() if is_on() else _PythonCalls():
         yield
+
+
+@contextmanager
+def traced_on(index: int) -> Iterator[None]:
+    """Let torch trace code whose tensors are on a stand-in."""
+
+    def answering(original: Any) -> property:
+        def device(tensor: Tensor) -> Any:
+            real = original.__get__(tensor)
+            is_users = not sys._getframe(1).f_code.co_filename.startswith(frames.TORCH)
+            return torch.device("cuda", index) if is_users and real == placement.memory[0] else real
+
+        return property(device, original.fset)
+
+    with hooks.Patches() as patches:
+        if placement.memory:
+            patches.enter_context(placement.traced_on(index))
+            patches.replace(hooks.FAKE_DEVICE, answering(hooks.FAKE_DEVICE.value))
+        yield
+
+
+def install(patches: hooks.Patches) -> None:
+    make_wrapper = hooks.MAKE_WRAPPER.value  # it takes a device, and tells no mode
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        return _call(make_wrapper, args, kwargs) if is_on() else make_wrapper(*args, **kwargs)
+
+    patches.replace(hooks.MAKE_WRAPPER, staticmethod(make))

@@ -1,61 +1,78 @@
 """Kernels that Python code registers for an operator's CUDA key, as FlagGems does for aten's."""
 
 import functools
+import gc
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.library import Library
 
-from devguard.testing import hooks
+from devguard.testing import frames, hooks
 from devguard.testing.labels import label_of, tensors_in
 from devguard.testing.standin import placement
 
 Run = Callable[[Any, int, tuple[Any, ...], dict[str, Any]], Any]
 
+# Those that replace aten's kernels. torch's own list of kernels loses entries that are still live
+# whenever an old library for the same operator is collected.
+_libraries: weakref.WeakSet[Library] = weakref.WeakSet()
+
 
 def has_cuda_kernel(operator: Any) -> bool:
-    key, name = _names_of(operator)
-    if key not in hooks.PYTHON_KERNELS.value:
-        return False
-    module, table = hooks.TORCHS_OWN_KERNELS
-    return (name, "CUDA") not in getattr(sys.modules.get(module), table, ())
+    if operator.namespace == "aten":
+        if not _libraries:
+            return False
+        key = _key_of(operator)
+        return any(library.m is not None and key in library._op_impls for library in _libraries)
+    has = functools.partial(hooks.HAS_KERNEL, operator.name())
+    if placement.is_simulated() and _key_of(operator) not in hooks.PYTHON_KERNELS.value:
+        # One in C++ cannot run, so its twin for the CPU is the better choice.
+        return bool(operator._defined_in_python and has("CUDA"))
+    return operator.namespace != "prim" and bool(has("CUDA"))
 
 
-@functools.cache
-def _names_of(operator: Any) -> tuple[str, str]:
-    namespace, _, name = operator.name().partition("::")
-    return f"{namespace}/{name}/CUDA", name
+def _key_of(operator: Any) -> str:
+    return f"{operator.name().replace('::', '/')}/CUDA"
 
 
-def keep_whole(patches: hooks.Patches, run: Run) -> None:
-    """Let a CUDA kernel run for an operator that, on the CPU, falls apart into others.
+def install(patches: hooks.Patches, run: Run) -> None:
+    register: Callable[..., None] = Library.impl
 
-    torch takes those apart at the autograd key, before any dispatch mode sees them.
-    """
-
-    def intercept(library: Library, key: str) -> None:
-        namespace, name, backend = key.split("/")
-        is_composite = backend == "CUDA" and _is_composite(f"{namespace}::{name}")
-        if is_composite and namespace == "aten":
-            packet, _, overload = name.partition(".")
-            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            if has_cuda_kernel(operator):
-                register(library, name, functools.partial(_choose, operator, run), "AutogradCPU")
+    def keep_whole(holder: Library, keys: set[str]) -> None:
+        """On the CPU, torch takes some operators apart before any dispatch mode sees them."""
+        for _, name, backend in (key.split("/") for key in keys):
+            if backend == "CUDA" and placement.is_simulated() and _is_composite(f"aten::{name}"):
+                packet, _, overload = name.partition(".")
+                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                register(holder, name, functools.partial(_choose, operator, run), "AutogradCPU")
 
     def impl(library: Library, *args: Any, **kwargs: Any) -> None:
         earlier = set(library._op_impls)
         register(library, *args, **kwargs)
-        for key in library._op_impls - earlier:
-            intercept(library, key)  # in the same library, so that both go together
+        if library.ns == "aten" and frames.is_user_file(sys._getframe(1).f_code.co_filename):
+            _libraries.add(library)
+            keep_whole(library, library._op_impls - earlier)  # so that both go together
 
-    register: Callable[..., None] = Library.impl
     patches.set(Library, "impl", impl)
+    patches.callback(_libraries.clear)
     own = Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     patches.callback(own._destroy)
-    for key in [key for key in hooks.PYTHON_KERNELS.value if key.endswith("/CUDA")]:
-        intercept(own, key)
+    for library in _users_libraries():
+        _libraries.add(library)
+        keep_whole(own, library._op_impls)
+
+
+def _users_libraries() -> list[Library]:
+    """Those from before the block that have CUDA kernels for aten."""
+    module, name = hooks.TORCHS_OWN_KERNELS
+    torchs = getattr(sys.modules.get(module), name, {}).values()
+    keys = hooks.PYTHON_KERNELS.value.difference(*(library._op_impls for library in torchs))
+    keys = {key for key in keys if key.startswith("aten/") and key.endswith("/CUDA")}
+    found = (each for each in gc.get_objects() if type(each) is Library) if keys else ()
+    return [library for library in found if library.m is not None and keys & library._op_impls]
 
 
 def _is_composite(name: str) -> bool:

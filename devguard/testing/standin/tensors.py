@@ -40,10 +40,8 @@ class _Operators(hooks.DISPATCH_MODE.value):  # type: ignore[misc,name-defined]
         index = gpus[0] if gpus else _index_without_labels(func, inputs)
         if index is None:
             result = _run_built_in(func, args, kwargs)
-            if placement.is_simulated() and (not inputs or func is _LIFT or UNDECIDED in labels):
-                given = {id(t) for t, label in zip(inputs, labels, strict=True) if label is None}
-                made = [t for t in tensors_in(result) if func is _LIFT or id(t) not in given]
-                placement.adopt(made, UNDECIDED)
+            if placement.is_simulated():
+                _mark_undecided(func, labels, result)
             return result
         if isinstance(func, hooks.HIGHER_ORDER_OPERATOR.value):
             result = _run_higher_order(func, args, kwargs)
@@ -75,6 +73,15 @@ def _index_without_labels(func: Any, inputs: list[Tensor]) -> int | None:
     if not inputs and placement.requested() not in (None, HOST):
         return placement.requested()
     return None if func.namespace in _BUILT_IN_NAMESPACES else placement.tracing_on()
+
+
+def _mark_undecided(func: Any, labels: list[int | None], result: Any) -> None:
+    """What C++ makes from nothing, as in `backward`, may be meant for a GPU or for the host."""
+    if func is _LIFT:
+        if not functions.is_on():  # else Python has made it, with `torch.from_numpy`
+            placement.adopt(tensors_in(result), UNDECIDED)
+    elif all(label == UNDECIDED for label in labels):
+        placement.adopt(tensors_in(result), UNDECIDED)
 
 
 def _is_tracing() -> bool:
@@ -165,6 +172,6 @@ def install(patches: hooks.Patches, memory: torch.device) -> None:
     for name in hooks.BACKWARD_METHODS:
         if hasattr(node, name):
             patches.set(node, name, _on_gradients_device(getattr(node, name)))
-    if placement.is_simulated():
-        overrides.keep_whole(patches, _run_cuda_kernel)
+    functions.install(patches)
+    overrides.install(patches, _run_cuda_kernel)
     patches.enter_context(observed())

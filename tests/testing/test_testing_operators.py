@@ -1,0 +1,226 @@
+"""Operators that are not torch's plain ones must behave as they do on two real GPUs."""
+
+import io
+
+import pytest
+import torch
+from torch.library import Library, opcheck, triton_op, wrap_triton
+from torch.utils._pytree import tree_map_only
+
+from devguard import device_context
+from devguard.testing import DeviceSafetyError, two_devices
+from devguard.testing.selftest import faults
+from devguard.testing.selftest.faults import ONE_PROGRAM, SIZE, double_kernel
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+
+
+@pytest.fixture
+def d():
+    with two_devices() as devices:
+        yield devices
+
+
+@pytest.fixture
+def x(d):
+    return torch.ones(SIZE, device=d.other)
+
+
+def wrapped(x: torch.Tensor) -> torch.Tensor:
+    y = torch.empty(x.shape, device=x.device)
+    wrap_triton(double_kernel)[ONE_PROGRAM](x, y, SIZE)
+    return y
+
+
+def wrapped_and_guarded(x: torch.Tensor) -> torch.Tensor:
+    assert x.is_cuda
+    with torch.cuda.device(x.device):
+        return wrapped(x)
+
+
+def doubled(x):
+    return x.tolist() == [2] * SIZE
+
+
+def test_wrap_triton(x):
+    assert doubled(wrapped_and_guarded(x))
+    with pytest.raises(DeviceSafetyError) as caught:
+        wrapped(x)
+    assert caught.value.filename == __file__
+
+
+def test_a_higher_order_operator_runs_its_branches_on_the_device(x):
+    def branch(double):
+        return torch.cond(x.sum() > 0, lambda x: double(x + 0), torch.zeros_like, (x,))
+
+    assert doubled(y := branch(faults.safe))
+    assert y.device == x.device
+    with pytest.raises(DeviceSafetyError):
+        branch(faults.unguarded)
+
+
+@pytest.mark.parametrize("kind", ["triton_op", "custom_op"])
+def test_opcheck(x, kind):
+    def operator(name, body, fake=torch.empty_like):
+        if kind == "triton_op":
+            made = triton_op(f"devguard_test::{kind}_{name}", body, mutates_args=())
+        else:
+            made = torch.library.custom_op(
+                f"devguard_test::{kind}_{name}", body, mutates_args=(), device_types="cuda"
+            )
+            made.register_fake(fake)
+        made.register_autograd(lambda ctx, gradient: made(gradient.contiguous()))
+        return made
+
+    results = opcheck(operator("safe", wrapped_and_guarded), (x.requires_grad_(),))
+    assert set(results.values()) == {"SUCCESS"}
+    with pytest.raises(DeviceSafetyError):
+        opcheck(operator("unguarded", wrapped), (x,))
+    if kind == "custom_op":
+        with pytest.raises(Exception, match="test_faketensor failed"):
+            opcheck(operator("misshapen", wrapped_and_guarded, lambda x: x.new_empty(1)), (x,))
+
+
+# `isfinite` has no kernel of its own on any device: torch takes it apart into other operators.
+@pytest.mark.parametrize("name", ["abs", "isfinite"])
+@pytest.mark.parametrize("before_the_block", [False, True])
+def test_a_kernel_registered_for_aten(name, before_the_block):
+    operator, double, library = getattr(torch, name), faults.safe, Library("aten", "IMPL")
+    if before_the_block:
+        library.impl(name, lambda x: double(x), "CUDA")
+    try:
+        with two_devices() as d:
+            if not before_the_block:
+                library.impl(name, lambda x: double(x), "CUDA")
+            x = torch.ones(SIZE, device=d.other)
+            assert doubled(operator(x))
+            assert operator(x.cpu()).tolist() == [1] * SIZE
+            double = faults.unguarded
+            with pytest.raises(DeviceSafetyError):
+                operator(x)
+            library._destroy()
+            assert operator(x).tolist() == [1] * SIZE
+    finally:
+        library._destroy()
+
+
+def test_a_factory_registered_for_aten_is_told_its_device(d):
+    def ones(size, *, device, **options):
+        return faults.safe(torch.full(size, 1.0, device=device))
+
+    library = Library("aten", "IMPL")
+    library.impl("ones", ones, "CUDA")
+    try:
+        assert doubled(y := torch.ones(SIZE, device=d.other))
+        assert (y.device, torch.ones(1).item()) == (d.other, 1)
+    finally:
+        library._destroy()
+
+
+class Wrapper(torch.Tensor):
+    """Like a quantised weight, whose operators launch kernels."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner):
+        self = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+        self.inner = inner
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        args = tree_map_only(cls, lambda wrapper: faults.safe(wrapper.inner), args)
+        return func(*args, **(kwargs or {}))
+
+
+class Handler(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.abs:
+            return faults.safe(args[0].as_subclass(torch.Tensor))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_a_subclass_of_tensor_sees_its_device(x):
+    for tensor in (Wrapper(x), x.as_subclass(Handler)):
+        assert doubled(y := torch.abs(tensor))
+        assert tensor.device == y.device == x.device
+
+
+def test_data_parallel_splits_a_batch_and_sums_its_gradients(d):
+    seen, layer = [], torch.nn.Linear(2, 1, bias=False).to(d.current)
+    layer.register_forward_hook(lambda module, inputs, output: seen.append(output.device.index))
+    y = torch.nn.DataParallel(layer, [d.current, d.other])(torch.ones(4, 2, device=d.current))
+    y.sum().backward()
+    assert sorted(seen) == sorted([d.current.index, d.other.index])
+    assert (y.device, y.shape, layer.weight.grad.tolist()) == (d.current, (4, 1), [[4, 4]])
+
+
+def test_saving_and_loading_keep_or_map_the_device(d, x):
+    def reloaded(tensor, **options):
+        torch.save(tensor, file := io.BytesIO())
+        file.seek(0)
+        return torch.load(file, **options)
+
+    assert reloaded(x).device == d.other
+    assert reloaded(x, map_location="cpu").is_cpu
+    assert reloaded(x, map_location="cuda").device == d.current
+    assert doubled(faults.safe(reloaded(x.cpu(), map_location=d.other)))
+
+
+def test_products_take_an_out_dtype(d):
+    a = torch.full((16, 16), 1 + 2**-7, device=d.other, dtype=torch.bfloat16)
+    exact = a.double() @ a.double()
+    assert torch.equal(torch.mm(a, a, out_dtype=torch.float32), exact.float())
+    total = torch.addmm(a.float(), a, a, out_dtype=torch.float32, beta=2)
+    assert (total.device, total.tolist()) == (d.other, (2 * a.double() + exact).tolist())
+
+
+def test_nvtx(x):
+    with torch.cuda.nvtx.range("step"):
+        torch.cuda.nvtx.mark("launch")
+        assert doubled(faults.safe(x))
+    torch.cuda.nvtx.range_end(torch.cuda.nvtx.range_start("other"))
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x, host: x + host,
+        lambda x, host: host.mul_(x),
+        lambda x, host: torch.cat([x, host]),
+        lambda x, host: x @ host,
+        lambda x, host: host[x.long()],
+        lambda x, host: x + x.cpu(),
+        lambda x, host: x + torch.from_numpy(host.numpy()),
+    ],
+)
+def test_host_and_gpu_tensors_do_not_mix(x, mix):
+    with pytest.raises(RuntimeError, match="device"):
+        mix(x, torch.ones(SIZE))
+
+
+def test_what_torch_allows_of_host_tensors(x):
+    leaf = x.clone().requires_grad_()
+    y = leaf[torch.tensor([0, 1])] * torch.tensor(2.0) + leaf[[2, 3]]
+    y[torch.tensor([True, False])] = 0
+    torch.cat([y, leaf.diag().trace()[None], leaf.cumprod(0)[:1]]).sum().backward()
+    assert (leaf.grad.device, leaf.grad[:4].tolist()) == (x.device, [2, 3, 1, 2])
+    assert x.clone().copy_(torch.zeros(SIZE)).device == x.device
+    assert torch.zeros(SIZE).copy_(x).is_cpu
+
+
+def test_autocast_applies_to_gpu_tensors_alone(x):
+    with torch.autocast("cuda", torch.bfloat16):
+        assert (x[None] @ x[:, None]).dtype == torch.bfloat16
+        assert (x[None].cpu() @ x[:, None].cpu()).dtype == torch.float32
+
+
+def test_a_generators_state_is_a_seed_and_an_offset_that_replay(d):
+    with device_context(d.other):
+        torch.cuda.manual_seed(7)
+        assert torch.cuda.get_rng_state().view(torch.int64).tolist() == [7, 0]
+        torch.rand(2, device=d.other)
+        state, first = torch.cuda.get_rng_state(), torch.rand(2, device=d.other)
+        torch.cuda.set_rng_state(state)
+        assert torch.equal(torch.rand(2, device=d.other), first)
