@@ -36,6 +36,7 @@ class Site(NamedTuple):
     launches: int
     tested: int
     faults: int
+    expected: int  # more faults, which tests asked for
     test: str
     helper: str
     note: str
@@ -125,7 +126,7 @@ def _row_for(site: Site, filename: str) -> Row:
 
 
 def _compare(row: Row, sites: Sequence[Site]) -> Joined:
-    faulty = [site for site in sites if site.faults]
+    faulty = [site for site in sites if site.faults or site.expected]
     if not sites:
         status = "not-reached"
     elif faulty and row["verdict"] in _CLEARED:
@@ -147,6 +148,8 @@ def _saw(sites: Sequence[Site]) -> str:
         if site.faults:
             direct = f", which calls the helper `{site.helper}` directly" if site.helper else ""
             return f"a fault in {site.test}{direct}"
+    if any(site.expected for site in sites):
+        return "a fault that a test expected"
     if tested := sum(site.tested for site in sites):
         return f"safe in {_count(tested, 'launch', 'launches')} away from the test's device"
     return sites[0].note
