@@ -26,12 +26,6 @@ def may_ask_for_a_device(func: Any, kwargs: dict[str, Any] | None) -> bool:
     return func in _MOVES or "device" in (kwargs or ()) or bool(hooks.DEFAULT_DEVICE.value)
 
 
-def takes_the_default_device(func: Any, kwargs: dict[str, Any] | None) -> bool:
-    default, given = hooks.DEFAULT_DEVICE.value, (kwargs or {}).get("device")
-    # The mode of `with torch.device(...)` may have filled it in already.
-    return bool(default and (given is None or given is default) and func in hooks.FACTORIES())
-
-
 def as_device(value: torch.device | str | int) -> torch.device:
     # A build without CUDA does not know what kind of device a bare index means.
     return torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
@@ -59,7 +53,7 @@ def with_device_keyword(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if not isinstance(target, torch.dtype):
             kwargs.update(zip(("dtype", "non_blocking", "copy"), rest, strict=False), device=target)
             func, args = TO, args[:1]
-    elif takes_the_default_device(func, kwargs):
+    elif kwargs.get("device") is None and hooks.DEFAULT_DEVICE.value and func in hooks.FACTORIES():
         kwargs["device"] = hooks.DEFAULT_DEVICE.value
     if kwargs.get("device") is not None:
         kwargs["device"] = as_device(kwargs["device"])

@@ -85,6 +85,7 @@ SAVED_TENSOR_HOOKS = Hook("torch:_C._autograd", "_push_saved_tensors_default_hoo
 BACKWARD_NODE = Hook("torch.autograd.function", "BackwardCFunction")
 PARSE_TO = Hook("torch:_C._nn", "_parse_to")
 DEFAULT_DEVICE = Hook("torch.utils._device", "CURRENT_DEVICE")
+DEFAULT_DEVICE_MODE = Hook("torch.utils._device", "DeviceContext")
 FACTORIES = Hook("torch.utils._device", "_device_constructors")
 MAP_TENSORS = Hook("torch.utils._pytree", "tree_map_only")
 THREAD_MAIN = Hook("threading:Thread", "_bootstrap_inner")

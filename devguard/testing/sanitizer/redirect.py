@@ -35,7 +35,8 @@ class Redirect(TorchFunctionMode):
             (driver, "set_current_device"),
         ):
             patches.set(owner, name, self._selecting(getattr(owner, name)))
-        patches.set(torch.cuda.device, "__init__", self._guarding(torch.cuda.device.__init__))
+        for context in (torch.cuda.device, hooks.DEFAULT_DEVICE_MODE.value):
+            patches.set(context, "__init__", self._naming(context.__init__))
         patches.wrap(hooks.THREAD_MAIN, self._start_thread)
         patches.enter_context(self)
 
@@ -44,9 +45,8 @@ class Redirect(TorchFunctionMode):
             if types and calls.is_for_a_subclass(types):
                 return NotImplemented
             return func(*args, **(kwargs or {}))
-        is_default = calls.takes_the_default_device(func, kwargs)
         func, args, kwargs = calls.with_device_keyword(func, args, kwargs)
-        if kwargs.get("device") == _ANY_GPU and self._means_tests_gpu(is_default):
+        if kwargs.get("device") == _ANY_GPU and self._means_tests_gpu():
             kwargs["device"] = torch.device("cuda", self.recorder.tests_index)
         elif self._test_names_idle_gpu(kwargs.get("device")):
             self.recorder.stand_aside()
@@ -60,12 +60,12 @@ class Redirect(TorchFunctionMode):
         is_idle = device and (device.type, device.index) == ("cuda", self.recorder.idle_index)
         return bool(is_idle and self._is_on() and self.recorder.test_code.library_frames() == [])
 
-    def _means_tests_gpu(self, is_tests_default: bool = False) -> bool:
+    def _means_tests_gpu(self) -> bool:
         """Whether "cuda" does here. In a library it is the current device, as in production."""
         library = self.recorder.test_code.library_frames() if self._is_on() else None
         if library is None or is_import(library):
             return False
-        return self._acts_for_test() or is_tests_default or was_given(library[-1], Given.ANY_GPU)
+        return self._acts_for_test() or was_given(library[-1], Given.ANY_GPU)
 
     def _acts_for_test(self) -> bool:
         """True of test code, and of a library call that has no tensor or device to follow."""
@@ -99,13 +99,13 @@ class Redirect(TorchFunctionMode):
 
         return set_device
 
-    def _guarding(self, original: Callable[[Any, Any], None]) -> Any:
-        def initialise(guard: Any, device: Any) -> None:
+    def _naming(self, original: Callable[[Any, Any], None]) -> Any:
+        def initialise(context: Any, device: Any) -> None:
             names_none = device is None or (type(device) is not int and str(device) == "cuda")
             # torch's own functions, such as `synchronize()`, pass on a `None` of their caller's.
             if names_none and self._means_tests_gpu():
-                device = self.recorder.tests_index
-            original(guard, device)
+                device = torch.device("cuda", self.recorder.tests_index)
+            original(context, device)
 
         return initialise
 
