@@ -88,3 +88,11 @@ def _collect(values: Iterable[object], found: list[torch.Tensor]) -> None:
         # Triton's TensorDescriptor and TensorWrapper
         elif isinstance(base := getattr(value, "base", None), torch.Tensor):
             found.append(base)
+        # Triton takes any object with a `data_ptr`, and libraries wrap their tensors in such.
+        elif hasattr(value, "data_ptr"):
+            found += [part for part in _attributes(value) if isinstance(part, torch.Tensor)][:1]
+
+
+def _attributes(value: object) -> list[object]:
+    names = (*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ()))
+    return [getattr(value, name, None) for name in names]

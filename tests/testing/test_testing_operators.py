@@ -104,6 +104,27 @@ def test_a_kernel_registered_for_aten(name, before_the_block):
         library._destroy()
 
 
+def test_a_kernel_registered_for_aten_is_given_numbers_as_numbers(x):
+    library = Library("aten", "IMPL")
+    library.impl("mul.Tensor", lambda x, number: faults.safe(x) + number, "CUDA")
+    try:
+        assert (x * 5).tolist() == [7] * SIZE
+    finally:
+        library._destroy()
+
+
+def test_an_object_that_stands_for_a_tensor_is_checked(x):
+    class Strided:
+        def __init__(self, tensor):
+            self.dtype, self.data_ptr, self._tensor = tensor.dtype, tensor.data_ptr, tensor
+
+    with pytest.raises(DeviceSafetyError):
+        double_kernel[ONE_PROGRAM](Strided(x), Strided(x), SIZE)
+    with device_context(x):
+        double_kernel[ONE_PROGRAM](Strided(x), Strided(x), SIZE)
+    assert doubled(x)
+
+
 def test_a_factory_registered_for_aten_is_told_its_device(d):
     def ones(size, *, device, **options):
         return faults.safe(torch.full(size, 1.0, device=device))

@@ -289,7 +289,8 @@ def test_a_dry_run_judges_by_faults_alone(tmp_path):
     assert "the kernel wrote 0.0" in run.output
     assert f"shapes (4096, 262144) cuda:0 {2**20 - 1}" in run.output
     assert re.search(r"2 failed, 4 passed,.* 1 unfinished", run.output)
-    assert list(run.report["unfinished"].values()) == ["ZeroDivisionError: float division by zero"]
+    (reason,) = run.report["unfinished"].values()
+    assert re.fullmatch(r"ZeroDivisionError: .* \(test_project.py:\d+\)", reason)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ What a test saw travels on its reports, so xdist's workers and a lone process ta
 import dataclasses
 import inspect
 import os
+import traceback
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from torch.multiprocessing.spawn import ProcessException
 
 from devguard.testing import blocks, hooks, scopes
 from devguard.testing.errors import DeviceSafetyError, NothingCheckedError
+from devguard.testing.frames import Site, is_user_file
 from devguard.testing.sanitizer import assertions, dry
 from devguard.testing.sanitizer.callers import TestCode
 from devguard.testing.sanitizer.recorder import Recorder
@@ -145,7 +147,7 @@ class Session:
         if call.excinfo and self.devices.mode != "real" and _is_a_childs(call.excinfo.value):
             _mark_unfinished(report, "it starts processes, which do not see the stand-in GPUs")
         elif call.excinfo and self.is_dry:
-            _mark_unfinished(report, call.excinfo.exconly().strip().partition("\n")[0][:200])
+            _mark_unfinished(report, _in_one_line(call.excinfo))
         elif self.is_dry:  # a strict xfail, whose comparison was not made
             report.outcome, report.longrepr = "passed", None
 
@@ -226,6 +228,13 @@ def _is_a_childs(error: BaseException | None) -> bool:
     while error is not None and not isinstance(error, ProcessException):
         error = error.__context__
     return error is not None
+
+
+def _in_one_line(raised: pytest.ExceptionInfo[BaseException]) -> str:
+    text = raised.exconly().strip().partition("\n")[0][:200]
+    places = (Site.of(frame)._replace(line=line) for frame, line in traceback.walk_tb(raised.tb))
+    *_, last = (Row.at(site) for site in places if is_user_file(site.filename))
+    return f"{text} ({last.import_path}:{last.line})"
 
 
 def _mark_unfinished(report: Any, reason: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from devguard.testing import hooks, scopes
 from devguard.testing.labels import HOST, UNDECIDED, label_of, tensors_in
@@ -105,8 +106,15 @@ def _run_built_in(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def _run_cuda_kernel(func: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _users_code(kwargs, index) as kwargs:
-        return func.redispatch(_key_of("cuda"), *args, **kwargs)
+    with _users_code(kwargs, index) as kwargs, _ToCudaKernel():
+        return func(*args, **kwargs)
+
+
+class _ToCudaKernel(TorchFunctionMode):
+    """`redispatch` takes a number for a tensor, as in `x / 2`, only inside an operator's call."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func.redispatch(_key_of("cuda"), *args, **(kwargs or {}))
 
 
 def _run_higher_order(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
