@@ -14,10 +14,23 @@ Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 TO, _CPU, _CUDA, _TYPE_AS = (vars(Tensor.__base__)[n] for n in ("to", "cpu", "cuda", "type_as"))
 _MOVES = frozenset({TO, _CPU, _CUDA, _TYPE_AS})
 _USUAL_HANDLER = vars(Tensor)["__torch_function__"].__func__
+# Most calls are these questions, whose answers do not depend on the device.
+_MEMBERS = vars(Tensor.__base__)
+_ABOUT_LAYOUT = frozenset(
+    [_MEMBERS[name].__get__ for name in ("shape", "dtype", "ndim", "requires_grad")]
+    + [_MEMBERS[name] for name in ("size", "stride", "dim", "numel", "data_ptr", "is_contiguous")]
+)
+_PLAIN = ((), (Tensor,))
+
+
+def is_about_layout(func: Any, types: tuple[Any, ...]) -> bool:
+    return func in _ABOUT_LAYOUT and types in _PLAIN
 
 
 def is_for_a_subclass(types: tuple[Any, ...]) -> bool:
     """Whether an argument's class has code of its own that is yet to handle the call."""
+    if types in _PLAIN:
+        return False
     handlers = (getattr(kind.__torch_function__, "__func__", _USUAL_HANDLER) for kind in types)
     return any(each is not _USUAL_HANDLER for each in handlers) and hooks.SUBCLASSES_ARE_ASKED()
 

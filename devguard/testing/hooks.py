@@ -89,6 +89,10 @@ DEFAULT_DEVICE_MODE = Hook("torch.utils._device", "DeviceContext")
 FACTORIES = Hook("torch.utils._device", "_device_constructors")
 MAP_TENSORS = Hook("torch.utils._pytree", "tree_map_only")
 THREAD_MAIN = Hook("threading:Thread", "_bootstrap_inner")
+START_PROCESSES = (
+    Hook("torch.multiprocessing", "start_processes"),
+    Hook("torch.multiprocessing.spawn", "start_processes"),  # the one that `spawn` calls
+)
 MODULE_TABLES = ("_parameters", "_buffers")
 
 # Operators, and the kernels that Python code registers for them.

@@ -190,6 +190,9 @@ def test_FAILED_in_assert_device_safe(x):
 def test_UNFINISHED_depends_on_numbers(x):
     1 / library.safe(x).sum().item()
 
+def test_UNFINISHED_one_process_for_each_gpu():
+    torch.multiprocessing.spawn(print, nprocs=2)
+
 def test_PASSED_large_tensors_keep_shapes_and_indices():
     big = torch.randn(1 << 12, 1 << 18, device="cuda", requires_grad=True)  # 4 GiB
     (big[:, :4096] @ big).relu().sum().backward()
@@ -288,8 +291,9 @@ def test_a_dry_run_judges_by_faults_alone(tmp_path):
     run.assert_outcomes_match_names()
     assert "the kernel wrote 0.0" in run.output
     assert f"shapes (4096, 262144) cuda:0 {2**20 - 1}" in run.output
-    assert re.search(r"2 failed, 4 passed,.* 1 unfinished", run.output)
-    (reason,) = run.report["unfinished"].values()
+    assert re.search(r"2 failed, 4 passed,.* 2 unfinished", run.output)
+    reason, other = run.report["unfinished"].values()
+    assert "starts processes" in other
     assert re.fullmatch(r"ZeroDivisionError: .* \(test_project.py:\d+\)", reason)
 
 

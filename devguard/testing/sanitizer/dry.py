@@ -46,7 +46,7 @@ def _run_or_skip(operator: Any, *args: Any, **kwargs: Any) -> Any:
     result = cuda_only.run(operator, *args, **kwargs)
     if is_allocator and result.layout == torch.strided:
         # What a skipped kernel leaves unwritten may be used as an index or a size.
-        result.untyped_storage().fill_(0)
+        result.zero_()
     return result
 
 

@@ -41,8 +41,11 @@ class Redirect(TorchFunctionMode):
         patches.enter_context(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if calls.is_about_layout(func, types):
+            with hooks.NO_FUNCTION_MODES():  # the stand-ins need not hear of it either
+                return func(*args, **(kwargs or {}))
         if not calls.may_ask_for_a_device(func, kwargs) or calls.only_names_a_device(func):
-            if types and calls.is_for_a_subclass(types):
+            if calls.is_for_a_subclass(types):
                 return NotImplemented
             return func(*args, **(kwargs or {}))
         func, args, kwargs = calls.with_device_keyword(func, args, kwargs)

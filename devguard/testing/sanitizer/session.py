@@ -16,7 +16,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.multiprocessing.spawn import ProcessException
 
 from devguard.testing import blocks, hooks, scopes
 from devguard.testing.errors import DeviceSafetyError, NothingCheckedError
@@ -29,6 +28,10 @@ from devguard.testing.sanitizer.table import Row, Table, plain
 
 _COLOURS = {"fault": "red", "safe": "green", "verdict": "bold"}
 Wrapper = Generator[None, Any, None]
+
+
+class _Unfinished(pytest.skip.Exception):
+    """Ends a test that this run cannot serve."""
 
 
 class Session:
@@ -58,6 +61,8 @@ class Session:
         self.recorder = Recorder(indices, self.test_code)
         patches.enter_context(scopes.entered(self.recorder))
         Redirect(self.recorder).install(patches)
+        for hook in hooks.START_PROCESSES if self.devices.mode != "real" else ():
+            patches.wrap(hook, self._refuse_ranks)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         name = getattr(config.option, "devguard_report", None)
@@ -135,21 +140,25 @@ class Session:
         is_fault = bool(faults) or (
             isinstance(raised, DeviceSafetyError) and not isinstance(raised, NothingCheckedError)
         )
-        if report.failed and not is_fault:
-            self._excuse(report, call)
+        if isinstance(raised, _Unfinished) and not is_fault:
+            _mark_unfinished(report, str(raised))
+        elif self.is_dry and report.failed and not is_fault:
+            if call.excinfo:
+                _mark_unfinished(report, _in_one_line(call.excinfo))
+            else:  # a strict xfail, whose comparison was not made
+                report.outcome, report.longrepr = "passed", None
         rows = self.recorder.take_rows(report.nodeid, raised, is_xfail)
         report.devguard_unsettled = any(row.faults for row in self.collected)
         report.devguard_rows = [dataclasses.asdict(row) for row in (*self.collected, *rows)]
         self.collected = []
 
-    def _excuse(self, report: Any, call: pytest.CallInfo[None]) -> None:
-        """Count a failure apart if it is of this run's making."""
-        if call.excinfo and self.devices.mode != "real" and _is_a_childs(call.excinfo.value):
-            _mark_unfinished(report, "it starts processes, which do not see the stand-in GPUs")
-        elif call.excinfo and self.is_dry:
-            _mark_unfinished(report, _in_one_line(call.excinfo))
-        elif self.is_dry:  # a strict xfail, whose comparison was not made
-            report.outcome, report.longrepr = "passed", None
+    def _refuse_ranks(
+        self, start: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **options: Any
+    ) -> Any:
+        """One process for each GPU: those see the machine as it is, and would fail slowly."""
+        if nprocs > 1 and scopes.innermost() is self.recorder:
+            raise _Unfinished("it starts processes, which do not see the stand-in GPUs")
+        return start(fn, args, nprocs, *rest, **options)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for fields in getattr(report, "devguard_rows", ()):
@@ -222,12 +231,6 @@ def _as_raised(faults: list[DeviceSafetyError], cause: BaseException | None) -> 
         exec(code, {"error": error, "cause": cause})
     except DeviceSafetyError:
         return pytest.ExceptionInfo.from_current()
-
-
-def _is_a_childs(error: BaseException | None) -> bool:
-    while error is not None and not isinstance(error, ProcessException):
-        error = error.__context__
-    return error is not None
 
 
 def _in_one_line(raised: pytest.ExceptionInfo[BaseException]) -> str:

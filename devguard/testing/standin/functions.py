@@ -62,12 +62,12 @@ def _label_all(tensor: Any, index: int) -> Tensor:
 class _PythonCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not placement.memory:
+        if not placement.memory or calls.is_about_layout(func, types):
             return func(*args, **kwargs)
         if placement.tracing_on() is not None:
             if sys._getframe(1).f_code.co_filename.startswith(frames.TORCH):
                 return _call_for_a_tracer(func, args, kwargs)
-        elif types and calls.is_for_a_subclass(types):
+        elif calls.is_for_a_subclass(types):
             return NotImplemented  # it then runs with this mode still on, and calls back
         if func in _GETTERS:
             return _GETTERS[func](_apparent_device(args[0]))
