@@ -30,7 +30,7 @@ _COLOURS = {"fault": "red", "safe": "green", "verdict": "bold"}
 Wrapper = Generator[None, Any, None]
 
 
-class _Unfinished(pytest.skip.Exception):
+class _Unfinished(pytest.skip.Exception):  # type: ignore[misc,name-defined]
     """Ends a test that this run cannot serve."""
 
 
