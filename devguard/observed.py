@@ -35,6 +35,7 @@ class Site(NamedTuple):
     kernel: str
     launches: int
     tested: int
+    in_backward: int  # of those, the ones for which autograd had selected the device
     faults: int
     expected: int  # more faults, which tests asked for
     test: str
@@ -136,9 +137,15 @@ def _compare(row: Row, sites: Sequence[Site]) -> Joined:
         status = "agree"
     elif not any(site.tested for site in sites):
         status = "untested"
-    else:
-        status = "disagree" if row["verdict"] in _REPORTED else "agree"
+    elif row["verdict"] not in _REPORTED:
+        status = "agree"
+    else:  # the linter's way in is not from a backward, so those launches say nothing of it
+        status = "untested" if _only_in_backward(sites) else "disagree"
     return Joined(row, status, _saw(sites), sites)
+
+
+def _only_in_backward(sites: Sequence[Site]) -> bool:
+    return all(site.in_backward == site.tested for site in sites)
 
 
 def _saw(sites: Sequence[Site]) -> str:
@@ -151,7 +158,8 @@ def _saw(sites: Sequence[Site]) -> str:
     if any(site.expected for site in sites):
         return "a fault that a test expected"
     if tested := sum(site.tested for site in sites):
-        return f"safe in {_count(tested, 'launch', 'launches')} away from the test's device"
+        where = "from a backward" if _only_in_backward(sites) else "away from the test's device"
+        return f"safe in {_count(tested, 'launch', 'launches')} {where}"
     return sites[0].note
 
 
