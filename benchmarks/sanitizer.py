@@ -30,7 +30,7 @@ class Suite(NamedTuple):
 
 SUITES = {
     "liger": Suite("src/liger_kernel", "test --ignore test/convergence"),
-    "fla": Suite("fla", "tests"),
+    "fla": Suite("fla", "tests --ignore tests/test_split_package_release.py"),
     "mamba": Suite("mamba_ssm", "tests"),
     "flash-attention": Suite(
         "flash_attn",
@@ -88,7 +88,13 @@ def summarise(out):
         print(f"{count:5} {outcome}: {why}")
     if (out / "report.json").exists():
         sites = json.loads((out / "report.json").read_text())["sites"]
-        print("sites:", dict(Counter(site["verdict"] for site in sites)))
+        print("sites:", dict(Counter(map(verdict, sites))))
+
+
+def verdict(site):
+    if site["verdict"] == "safe" and site["in_backward"] == site["tested"]:
+        return "safe, only in backward"
+    return "fault, in a helper" if site["helper"] else site["verdict"]
 
 
 def main():

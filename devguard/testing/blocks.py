@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from devguard.testing import expected, hooks, opcheck, scopes, watch
+from devguard.testing import calls, expected, hooks, opcheck, scopes, watch
 from devguard.testing.standin import phantom, simulated
 
 __tracebackhide__ = True
@@ -71,7 +71,7 @@ def _set_up(patches: hooks.Patches) -> Devices:
     elif count == 1:
         mode = "phantom"
         phantom.install(patches)
-    for part in (watch, expected, opcheck):
+    for part in (watch, calls, expected, opcheck):
         part.install(patches)
     second = (first + 1) % max(count, 2)
     return Devices(torch.device("cuda", first), torch.device("cuda", second), mode, False)

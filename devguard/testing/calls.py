@@ -1,9 +1,11 @@
 """Rewrites the many ways to ask torch for a device into one: a `device=` keyword."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from devguard.testing import hooks
 from devguard.testing.labels import device_of
@@ -37,6 +39,21 @@ def is_for_a_subclass(types: tuple[Any, ...]) -> bool:
 
 def may_ask_for_a_device(func: Any, kwargs: dict[str, Any] | None) -> bool:
     return func in _MOVES or "device" in (kwargs or ()) or bool(hooks.DEFAULT_DEVICE.value)
+
+
+def install(patches: hooks.Patches) -> None:
+    """These two take a device, and tell no function mode."""
+    patches.set(torch, "range", _telling_modes(torch.range))
+    patches.replace(hooks.MAKE_WRAPPER, staticmethod(_telling_modes(hooks.MAKE_WRAPPER.value)))
+
+
+def _telling_modes(original: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if hooks.MODES_ARE_ASKED():
+            return handle_torch_function(function, (), *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return function
 
 
 def as_device(value: torch.device | str | int) -> torch.device:

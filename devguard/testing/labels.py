@@ -15,6 +15,7 @@ HOST = -1
 PINNED = -2  # host memory that a kernel may address
 UNDECIDED = -3  # made in C++, where a simulated GPU and the host have the same name
 _LABEL = "_devguard_label"
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.Size})
 _no_function_modes = hooks.NO_FUNCTION_MODES.value  # every operator comes this way several times
 
@@ -30,8 +31,13 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     with _no_function_modes():
         try:
             return tensor.untyped_storage()
-        except RuntimeError:  # sparse tensors and functorch's wrappers have none
-            return None
+        except RuntimeError:  # functorch's wrappers have none, nor have sparse tensors
+            pass
+    if tensor.layout not in _SPARSE:
+        return None
+    with unobserved(), torch.no_grad():
+        values = tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
+        return values.untyped_storage()
 
 
 def label_of(tensor: torch.Tensor) -> int | None:

@@ -25,7 +25,14 @@ def site(filename, line, **fields):
         "kernel": "kernel",
         "launches": 2,
     }
-    blank = {"tested": 2, "faults": 0, "test": "test_a.py::test_a", "helper": "", "note": ""}
+    blank = {
+        "tested": 2,
+        "in_backward": 0,
+        "faults": 0,
+        "test": "test_a.py::test_a",
+        "helper": "",
+        "note": "",
+    }
     return {"filename": str(filename), "line": line, **usual, **blank, **fields}
 
 
@@ -56,6 +63,8 @@ def join(tmp_path):
         ("guarded", {"faults": 1, "helper": "_inner"}, "disagree"),
         ("guarded-by-callers", {"faults": 1, "helper": "_inner"}, "helper"),
         ("unguarded", {"tested": 0}, "untested"),
+        ("unguarded", {"in_backward": 2}, "untested"),
+        ("backward-only", {"in_backward": 2}, "agree"),
         ("guarded", {"line": 9}, "not-reached"),
         ("guarded", {"launches": 0, "faults": 1}, "not-reached"),
     ],

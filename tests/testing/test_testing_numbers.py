@@ -120,6 +120,14 @@ def test_python_operators_work_on_blocks(x):
     assert torch.equal(run(body, x), torch.where(x.abs() <= 1, x.relu(), 5))
 
 
+def test_unsigned_numbers_can_be_inverted(x):
+    @triton.jit
+    def body(x, scalar):
+        return (~x.to(tl.uint16)).to(tl.float32)
+
+    assert torch.equal(run(body, x.abs().floor()), 65535 - x.abs().floor())
+
+
 def test_closures_and_methods(x):
     @triton.jit
     def total(x):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.library import Library, opcheck, triton_op, wrap_triton
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 from devguard import device_context
 from devguard.testing import DeviceSafetyError, two_devices
@@ -100,6 +101,35 @@ def test_a_kernel_registered_for_aten(name, before_the_block):
                 operator(x)
             library._destroy()
             assert operator(x).tolist() == [1] * SIZE
+    finally:
+        library._destroy()
+
+
+def test_such_a_kernel_needs_no_guard_where_torch_has_selected_the_device(x):
+    library = Library("aten", "IMPL")
+    library.impl("tanh_backward", lambda gradient, output: faults.unguarded(output * 0 + 1), "CUDA")
+    library.impl("index.Tensor", lambda x, indices: faults.unguarded(x), "CUDA")
+    try:
+        assert doubled(x[x.long()])
+        assert doubled(torch.autograd.grad(x.requires_grad_().tanh().sum().cpu(), x)[0])
+    finally:
+        library._destroy()
+
+
+def test_nor_does_a_hook_or_a_checkpoint_in_backward(x):
+    x.requires_grad_().register_hook(lambda gradient: faults.unguarded(gradient.contiguous()))
+    with device_context(x):
+        y = checkpoint(lambda x: x * faults.unguarded(x) / 2, x, use_reentrant=False)
+    y.sum().backward()
+    assert doubled(x.grad)
+
+
+def test_one_such_kernel_can_use_another(x):
+    library = Library("aten", "IMPL")
+    library.impl("abs", faults.safe, "CUDA")
+    library.impl("isfinite", lambda x: x.abs().abs(), "CUDA")
+    try:
+        assert x.isfinite().tolist() == [4] * SIZE
     finally:
         library._destroy()
 

@@ -26,6 +26,10 @@ def test_PASSED_selects_a_gpu(index):
     torch.cuda.set_device(index)
     assert torch.cuda.current_device() == library.safe(library.make("cuda")).get_device() == index
 
+def test_PASSED_backward(x):
+    x.requires_grad_().register_hook(library._helper)
+    (2 * x).sum().backward()
+
 def test_PASSED_device_in_a_config(x):
     assert library.add_ones(x, library.Config("cuda")).device == x.device
 
@@ -217,6 +221,7 @@ def test_correct_code_raises_no_alarm(tmp_path):
     assert "made the tensors itself" in run.site("# own tensors")["note"]
     second = run.site("# second")
     assert (second["verdict"], second["launches"], second["tested"]) == ("untested", 4, 0)
+    assert re.search("^safe .* only in backward", run.output, re.M)
     assert run.site("# across")["verdict"] == "safe"
     assert "the launch is written in test code" in run.output
 

@@ -45,6 +45,7 @@ FOLLOW_X = [
     lambda x: torch.empty_like(x),
     lambda x: torch.tensor([1], device=x.device),
     lambda x: torch.arange(2, device=x.get_device()),
+    lambda x: torch.range(0, 1, device=x.device),
     lambda x: torch.as_tensor(torch.ones(2), device=x.device),
     lambda x: torch.randn(2, device=x.device, generator=torch.Generator(x.device)),
     lambda x: torch.ones(2).to(x),
@@ -54,6 +55,8 @@ FOLLOW_X = [
     lambda x: torch.nn.Linear(2, 2).to(x.device.index)(x),
     lambda x: torch.nn.Linear(2, 2).to(device=x.device).weight,
     lambda x: torch.nn.functional.one_hot(x.long(), 3),
+    lambda x: x.to_sparse() * 2,
+    lambda x: x.to_sparse_csr().to_dense(),
     copy.deepcopy,
     in_default_device,
     in_guard,
@@ -61,6 +64,7 @@ FOLLOW_X = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:torch.range")
 @pytest.mark.parametrize("make", FOLLOW_X)
 def test_results_are_on_their_inputs_device(d, make):
     result = make(torch.ones(2, 2, device=d.other))

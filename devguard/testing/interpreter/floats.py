@@ -31,6 +31,8 @@ def install(patches: hooks.Patches) -> None:
     patches.wrap(hooks.REDUCE_OR_SCAN, _reduce_in_float32)
     # Triton 3.6 has no bfloat16 constants, and its plain `maximum` lets NaN win, unlike a GPU's.
     patches.set(hooks.CAST.owner, "get_bf16", lambda _, x: handle(np.array([x]), tl.bfloat16))
+    # numpy 2 refuses -1 as an unsigned number.
+    patches.set(hooks.CAST.owner, "get_all_ones_value", lambda _, to: handle(np.array([-1]), to))
     patches.replace(hooks.MAX_NUMBER, lambda builder, a, b: builder.binary_op(a, b, np.fmax))
     patches.replace(hooks.MIN_NUMBER, lambda builder, a, b: builder.binary_op(a, b, np.fmin))
 

@@ -105,6 +105,7 @@ class Recorder(scopes.Scope):
                 row.note = note
             else:
                 row.tested += 1
+                row.in_backward += hooks.CURRENT_NODE() is not None
                 called = {_name_of(frame) for frame in frames[:-1]} - {_entry_name(frames)}
                 row.guarded_through.extend(called.difference(row.guarded_through))
 

@@ -235,9 +235,11 @@ def _as_raised(faults: list[DeviceSafetyError], cause: BaseException | None) -> 
 
 def _in_one_line(raised: pytest.ExceptionInfo[BaseException]) -> str:
     text = raised.exconly().strip().partition("\n")[0][:200]
-    places = (Site.of(frame)._replace(line=line) for frame, line in traceback.walk_tb(raised.tb))
-    *_, last = (Row.at(site) for site in places if is_user_file(site.filename))
-    return f"{text} ({last.import_path}:{last.line})"
+    for frame, line in reversed(list(traceback.walk_tb(raised.tb))):
+        site = Site.of(frame)
+        if is_user_file(site.filename) and not site.module.startswith("_pytest."):
+            return f"{text} ({Row.at(site).import_path}:{line})"
+    return text
 
 
 def _mark_unfinished(report: Any, reason: str) -> None:

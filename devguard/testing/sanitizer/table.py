@@ -29,6 +29,7 @@ class Row:
     kernel: str = ""
     launches: int = 0
     tested: int = 0  # those with a tensor away from the device that the test began on
+    in_backward: int = 0  # of those, the safe ones for which autograd had selected the device
     faults: int = 0
     expected: int = 0  # faults that a test asked for, which are not counted above
     note: str = ""  # why a launch was not put to the test
@@ -64,7 +65,7 @@ class Row:
         if other.faults and (not self.faults or other._rank() < self._rank()):
             self.problem, self.test = other.problem, other.test
             self.entry, self.is_internal = other.entry, other.is_internal
-        for name in ("launches", "tested", "faults", "expected"):
+        for name in ("launches", "tested", "in_backward", "faults", "expected"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.kernel, self.note = self.kernel or other.kernel, self.note or other.note
         self.guarded_through = sorted({*self.guarded_through, *other.guarded_through})
@@ -84,7 +85,11 @@ class Row:
             return self.test + (direct or leak)
         if self.expected:
             return f"faults that tests expected: {self.expected:,}"
-        return "" if self.tested else self.note
+        if not self.tested:
+            return self.note
+        if self.in_backward == self.tested:
+            return "only in backward, where autograd selects the device"
+        return ""
 
 
 class Table:

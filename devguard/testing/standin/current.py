@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from devguard.testing import hooks
 from devguard.testing.calls import as_device
+from devguard.testing.labels import HOST, index_of, tensors_in
 
 COUNT = 2
 DEFAULT_STREAM = 0
@@ -47,11 +48,19 @@ _selections: list[Selection] = []
 @contextmanager
 def selected_by_torch(index: int) -> Iterator[None]:
     """A guard such as torch's C++ has, of which Python's hooks hear nothing."""
-    earlier = _selections[-1].exchange(index)
+    selection = _selections[-1]
+    earlier = selection.exchange(index)
     try:
         yield
     finally:
-        _selections[-1].exchange(earlier)
+        selection.exchange(earlier)
+
+
+def guard_like_torchs(value: object) -> AbstractContextManager[None]:
+    """The same, for the first tensor in `value` that is on a GPU."""
+    gpus = (index for index in map(index_of, tensors_in(value)) if index != HOST)
+    index = next(gpus, None)
+    return nullcontext() if index is None else selected_by_torch(index)
 
 
 def install(

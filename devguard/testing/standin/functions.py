@@ -21,7 +21,7 @@ from devguard.testing.labels import (
     storage_of,
     tensors_in,
 )
-from devguard.testing.standin import current, placement
+from devguard.testing.standin import current, overrides, placement
 
 _PROPERTIES = vars(Tensor.__base__)
 _GETTERS: dict[Any, Callable[[torch.device], object]] = {
@@ -30,6 +30,11 @@ _GETTERS: dict[Any, Callable[[torch.device], object]] = {
     _PROPERTIES["is_cpu"].__get__: lambda device: device.type == "cpu",
     Tensor.get_device: lambda device: HOST if device.index is None else device.index,
 }
+# Methods whose Python binding selects the tensor's device, for any kernel that they lead to.
+_GUARDED = frozenset(
+    _PROPERTIES[name]
+    for name in ("__getitem__", "__setitem__", "__invert__", "contiguous", "copy_", "nonzero")
+)
 _MAY_RETURN_THEIR_INPUT = (calls.TO, torch.as_tensor, torch.asarray)
 
 
@@ -118,7 +123,11 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         func, args, kwargs = calls.with_device_keyword(func, args, kwargs)
         if kwargs.get("device") is not None and kwargs["device"].type in ("cpu", "cuda"):
             return _call_for_device(func, args, kwargs)
-    result = func(*args, **kwargs)
+    if func in _GUARDED and overrides.any_for_aten():
+        with current.guard_like_torchs(args[0]):
+            result = func(*args, **kwargs)
+    else:
+        result = func(*args, **kwargs)
     if isinstance(result, Tensor):
         _settle(result, args)
     elif isinstance(result, tuple) and result and isinstance(result[0], Tensor):
@@ -185,12 +194,3 @@ def traced_on(index: int) -> Iterator[None]:
             patches.enter_context(placement.traced_on(index))
             patches.replace(hooks.FAKE_DEVICE, answering(hooks.FAKE_DEVICE.value))
         yield
-
-
-def install(patches: hooks.Patches) -> None:
-    make_wrapper = hooks.MAKE_WRAPPER.value  # it takes a device, and tells no mode
-
-    def make(*args: Any, **kwargs: Any) -> Any:
-        return _call(make_wrapper, args, kwargs) if is_on() else make_wrapper(*args, **kwargs)
-
-    patches.replace(hooks.MAKE_WRAPPER, staticmethod(make))

@@ -11,7 +11,7 @@ import torch
 from torch.library import Library
 
 from devguard.testing import frames, hooks
-from devguard.testing.labels import label_of, tensors_in
+from devguard.testing.labels import HOST, label_of, tensors_in
 from devguard.testing.standin import placement
 
 Run = Callable[[Any, int, tuple[Any, ...], dict[str, Any]], Any]
@@ -19,6 +19,10 @@ Run = Callable[[Any, int, tuple[Any, ...], dict[str, Any]], Any]
 # Those that replace aten's kernels. torch's own list of kernels loses entries that are still live
 # whenever an old library for the same operator is collected.
 _libraries: weakref.WeakSet[Library] = weakref.WeakSet()
+
+
+def any_for_aten() -> bool:
+    return bool(_libraries)
 
 
 def has_cuda_kernel(operator: Any) -> bool:
@@ -85,7 +89,7 @@ def _is_composite(name: str) -> bool:
 
 def _choose(operator: Any, run: Run, *args: Any, **kwargs: Any) -> Any:
     gpus = placement.gpus_among(map(label_of, tensors_in(args))) if placement.memory else []
-    if gpus and has_cuda_kernel(operator):
+    if gpus and placement.requested() != HOST and has_cuda_kernel(operator):
         return run(operator, gpus[0], args, kwargs)
     with hooks.NO_FUNCTION_MODES():
         return operator._op_dk(hooks.DISPATCH_KEY.value.CompositeImplicitAutograd, *args, **kwargs)

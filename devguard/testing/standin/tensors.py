@@ -4,8 +4,8 @@ Two modes do it: `functions` sees calls from Python, and `Operators` here sees w
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from devguard.testing import hooks, scopes
 from devguard.testing.labels import HOST, UNDECIDED, label_of, tensors_in
-from devguard.testing.standin import cuda_only, current, functions, overrides, placement
+from devguard.testing.standin import backward, cuda_only, functions, overrides, placement
 
 _BUILT_IN_NAMESPACES = ("aten", "prim", "prims", "profiler")
 _LIFT = torch.ops.aten.lift_fresh.default  # its input is a list that C++ has just made a tensor
@@ -133,53 +133,32 @@ def _users_code(kwargs: dict[str, Any], index: int) -> Iterator[dict[str, Any]]:
         target = index if (asked := placement.requested()) is None else asked
         if target != HOST:
             kwargs = {**kwargs, "device": torch.device("cuda", target)}
-    with placement.request(None), observed():
+    with (
+        placement.request(None),
+        hooks.WITH_FUNCTION_MODES(),
+        observed(),
+        backward.guard_of_built_in_node(index),
+    ):
         yield kwargs
 
 
 @contextmanager
 def observed() -> Iterator[None]:
-    # Not `with mode:`, which also sets flags that all threads share. The name keeps the mode
-    # alive: before torch 2.11, popping one that only the stack holds is a use after free.
-    mode = _Operators()
-    hooks.PUSH_DISPATCH_MODE(mode)
-    try:
+    with ExitStack() as stack:
+        if not any(isinstance(mode, _Operators) for mode in hooks.DISPATCH_MODES()):
+            # Not `with mode:`, which also sets flags that all threads share. The name keeps the
+            # mode alive: before torch 2.11, popping one that only the stack holds frees it early.
+            mode = _Operators()
+            hooks.PUSH_DISPATCH_MODE(mode)
+            stack.callback(hooks.POP_DISPATCH_MODE, None)
         with functions.observed():
             yield
-    finally:
-        hooks.POP_DISPATCH_MODE(None)
-
-
-def _push_saved_tensor_hooks(original: Callable[..., None], pack: Any, unpack: Any) -> None:
-    original(functions.observed()(pack), functions.observed()(unpack))
-
-
-def _on_gradients_device(apply: Callable[..., Any]) -> Callable[..., Any]:
-    """The autograd engine selects a node's device before it runs it, but only a real device."""
-
-    def run(node: Any, *gradients: Any) -> Any:
-        gpus = placement.gpus_among(map(label_of, tensors_in(gradients)))
-        if not gpus:
-            return apply(node, *gradients)
-        for gradient in tensors_in(gradients):  # the zeros that stand for unused outputs
-            if label_of(gradient) == UNDECIDED or not placement.is_simulated():
-                placement.adopt([gradient], gpus[0])
-        with current.selected_by_torch(gpus[0]):
-            return apply(node, *gradients)
-
-    return run
 
 
 def install(patches: hooks.Patches, memory: torch.device) -> None:
     placement.memory.append(memory)
     patches.callback(placement.memory.pop)
     patches.replace(hooks.THREAD_MAIN, observed()(hooks.THREAD_MAIN.value))
-    patches.replace(hooks.RUN_BACKWARD, functions.observed()(hooks.RUN_BACKWARD.value))
-    patches.wrap(hooks.SAVED_TENSOR_HOOKS, _push_saved_tensor_hooks)
-    node = hooks.BACKWARD_NODE.value
-    for name in hooks.BACKWARD_METHODS:
-        if hasattr(node, name):
-            patches.set(node, name, _on_gradients_device(getattr(node, name)))
-    functions.install(patches)
+    backward.install(patches)
     overrides.install(patches, _run_cuda_kernel)
     patches.enter_context(observed())
