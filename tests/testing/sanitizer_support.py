@@ -32,6 +32,12 @@ def get_device():
 def add_ones(x, config):
     return x + torch.ones(SIZE, device=config.device)
 
+def add_buffer(x):
+    return x + torch.ones(SIZE, device="cuda")
+
+def refuse(x):
+    assert x.dim() == 2
+
 def example():
     x = torch.ones(SIZE, device="cuda")
     double_kernel[ONE_PROGRAM](x, x, SIZE)  # own tensors

@@ -191,6 +191,12 @@ def test_FAILED_after_a_comparison(x):
 def test_FAILED_in_assert_device_safe(x):
     assert_device_safe(library.first, x)
 
+def test_FAILED_in_an_operator(x):
+    library.add_buffer(x)
+
+def test_UNFINISHED_stopped_by_the_library(x):
+    assert library.refuse(x)
+
 def test_UNFINISHED_depends_on_numbers(x):
     1 / library.safe(x).sum().item()
 
@@ -249,7 +255,7 @@ def test_the_table_has_one_row_for_each_site(faulty):
         row = rf"^fault +3 +3 +3 +library.py:{site['line']} +double_kernel +\S+every_fault\w+$"
         assert len(re.findall(row, faulty.output, re.M)) == 1
     assert "test_FAILED_helper calls the helper _helper directly" in faulty.output
-    assert "leaves the device or stream changed" in faulty.output
+    assert "[device_left_changed]: the current device was changed" in faulty.output
 
 
 def test_the_linter_can_read_the_report(faulty):
@@ -296,8 +302,8 @@ def test_a_dry_run_judges_by_faults_alone(tmp_path):
     run.assert_outcomes_match_names()
     assert "the kernel wrote 0.0" in run.output
     assert f"shapes (4096, 262144) cuda:0 {2**20 - 1}" in run.output
-    assert re.search(r"2 failed, 4 passed,.* 2 unfinished", run.output)
-    reason, other = run.report["unfinished"].values()
+    assert re.search(r"3 failed, 4 passed,.* 3 unfinished", run.output)
+    reason, other, _ = run.report["unfinished"].values()
     assert "starts processes" in other
     assert re.fullmatch(r"ZeroDivisionError: .* \(test_project.py:\d+\)", reason)
 

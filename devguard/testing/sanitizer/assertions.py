@@ -7,6 +7,7 @@ Test code is compiled again with each check inside a `with` that drops its failu
 import ast
 import gc
 import linecache
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType, FunctionType, TracebackType
@@ -20,15 +21,25 @@ _NAME = "__devguard_dry__"
 
 
 class _Lenient:
+    def __init__(self, test_code: TestCode) -> None:
+        self.test_code = test_code
+
     def __enter__(self) -> None:
         pass
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
-        is_comparison = isinstance(error, AssertionError | pytest.fail.Exception)
-        is_xfail = isinstance(error, pytest.xfail.Exception)
-        return is_comparison and not is_xfail and not isinstance(error, DeviceSafetyError)
+    def __exit__(self, kind: type | None, error: object, stack: TracebackType | None) -> bool:
+        codes = [frame.f_code for frame, _ in traceback.walk_tb(stack)]
+        if kind is pytest.fail.Exception:
+            return len(codes) == 2  # this statement's own call, and not a timeout's
+        if not isinstance(error, AssertionError) or isinstance(error, DeviceSafetyError):
+            return False
+        # A library's own `assert` has cut its work short, and the test has not finished.
+        others = [code for code in codes if code.co_filename not in self.test_code]
+        return not others or any(_is_a_check(code.co_name) for code in others)
+
+
+def _is_a_check(name: str) -> bool:
+    return "assert" in name.lower() or name == "fail"
 
 
 def relax(test_code: TestCode) -> None:
@@ -43,7 +54,7 @@ def relax(test_code: TestCode) -> None:
         relaxed = {_identity(code): code for code in _nested(module) if _has_checks(code)}
         for function in functions:
             if code := relaxed.get(_identity(function.__code__)):
-                function.__globals__[_NAME] = _Lenient()
+                function.__globals__[_NAME] = _Lenient(test_code)
                 function.__code__ = code
 
 
@@ -71,8 +82,7 @@ class _Rewriter(ast.NodeTransformer):
         return self.visit_Assert(node) if _called(node.exc) == "AssertionError" else node
 
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
-        name = _called(node.value)
-        return self.visit_Assert(node) if "assert" in name.lower() or name == "fail" else node
+        return self.visit_Assert(node) if _is_a_check(_called(node.value)) else node
 
     def visit_With(self, node: ast.With) -> ast.AST:
         # There a failure is what the test is waiting for.

@@ -6,8 +6,6 @@ What a test saw travels on its reports, so xdist's workers and a lone process ta
 import dataclasses
 import inspect
 import os
-import traceback
-from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,8 +17,7 @@ import torch
 
 from devguard.testing import blocks, hooks, scopes
 from devguard.testing.errors import DeviceSafetyError, NothingCheckedError
-from devguard.testing.frames import Site, is_user_file
-from devguard.testing.sanitizer import assertions, dry
+from devguard.testing.sanitizer import assertions, dry, outcomes
 from devguard.testing.sanitizer.callers import TestCode
 from devguard.testing.sanitizer.recorder import Recorder
 from devguard.testing.sanitizer.redirect import Redirect
@@ -98,7 +95,8 @@ class Session:
         for item in session.items:
             _marker_of(item)  # refuse a misspelt one before anything runs
         for function in {getattr(item, "function", None) for item in session.items} - {None}:
-            if code := getattr(inspect.unwrap(function), "__code__", None):  # type: ignore[arg-type]
+            code = getattr(inspect.unwrap(function), "__code__", None)  # type: ignore[arg-type]
+            if code and not code.co_flags & inspect.CO_NESTED:  # not a library's decorator
                 self.test_code.add(code.co_filename)  # a test can be inherited from elsewhere
         if self.is_dry:
             assertions.relax(self.test_code)
@@ -132,19 +130,19 @@ class Session:
             yield  # a fixture's faults fail the test, once that has added its own
             return
         if faults := self.recorder.unexpected():
-            call.excinfo = _as_raised(faults, raised)
+            call.excinfo = outcomes.as_raised(faults, raised)
         report = (yield).get_result()
         is_xfail = hasattr(report, "wasxfail")
         if faults and not report.failed and not is_xfail:  # unittest has its own say
-            report.outcome, report.longrepr = "failed", str(_summary(faults))
+            report.outcome, report.longrepr = "failed", str(outcomes.summary(faults))
         is_fault = bool(faults) or (
             isinstance(raised, DeviceSafetyError) and not isinstance(raised, NothingCheckedError)
         )
         if isinstance(raised, _Unfinished) and not is_fault:
-            _mark_unfinished(report, str(raised))
+            outcomes.mark_unfinished(report, str(raised))
         elif self.is_dry and report.failed and not is_fault:
             if call.excinfo:
-                _mark_unfinished(report, _in_one_line(call.excinfo))
+                outcomes.mark_unfinished(report, outcomes.in_one_line(call.excinfo))
             else:  # a strict xfail, whose comparison was not made
                 report.outcome, report.longrepr = "passed", None
         rows = self.recorder.take_rows(report.nodeid, raised, is_xfail)
@@ -211,37 +209,3 @@ def _marker_of(item: pytest.Item) -> dict[str, bool]:
             )
         options.update(marker.kwargs)
     return options
-
-
-def _summary(faults: list[DeviceSafetyError]) -> DeviceSafetyError:
-    """One error that names each site once."""
-    counts = Counter(map(str, faults))
-    first, *others = (text + (f" ({n} times)" if n > 1 else "") for text, n in counts.items())
-    problem = first.removeprefix(f"{faults[0].filename}:{faults[0].lineno}: ")
-    return DeviceSafetyError.at(faults[0].site, "\n".join([problem, *others]))
-
-
-def _as_raised(faults: list[DeviceSafetyError], cause: BaseException | None) -> Any:
-    __tracebackhide__ = True
-    error = _summary(faults)
-    # Raised as if by the faulty line, which pytest then shows.
-    code = compile("raise error from cause", error.filename, "exec")
-    code = code.replace(co_name=error.site.function, co_firstlineno=max(error.lineno, 1))
-    try:
-        exec(code, {"error": error, "cause": cause})
-    except DeviceSafetyError:
-        return pytest.ExceptionInfo.from_current()
-
-
-def _in_one_line(raised: pytest.ExceptionInfo[BaseException]) -> str:
-    text = raised.exconly().strip().partition("\n")[0][:200]
-    for frame, line in reversed(list(traceback.walk_tb(raised.tb))):
-        site = Site.of(frame)
-        if is_user_file(site.filename) and not site.module.startswith("_pytest."):
-            return f"{text} ({Row.at(site).import_path}:{line})"
-    return text
-
-
-def _mark_unfinished(report: Any, reason: str) -> None:
-    report.outcome, report.devguard_unfinished = "skipped", reason
-    report.longrepr = (report.location[0], (report.location[1] or 0) + 1, f"unfinished: {reason}")

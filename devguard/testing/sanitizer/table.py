@@ -81,8 +81,7 @@ class Row:
     def remark(self) -> str:
         if self.faults:
             direct = f" calls the helper {self.helper} directly" if self.helper else ""
-            leak = "" if self.launches else " leaves the device or stream changed"
-            return self.test + (direct or leak)
+            return self.test + (direct if self.launches else f": {self.problem}")
         if self.expected:
             return f"faults that tests expected: {self.expected:,}"
         if not self.tested:

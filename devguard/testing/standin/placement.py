@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from devguard.testing import hooks
+from devguard.testing.errors import DeviceSafetyError
+from devguard.testing.frames import user_site
 from devguard.testing.labels import HOST, UNDECIDED, label_of, set_label
 
 CPU = torch.device("cpu")
@@ -115,7 +117,11 @@ def refuse_mixing(operator: Any, inputs: list[Tensor], labels: list[int | None])
             if is_data and (is_indexed or not _takes_host_tensors(name)):
                 devices.append("cpu")
     if len(devices) > 1:
-        raise RuntimeError(
+        problem = (
             "Expected all tensors to be on the same device, but found at least two devices, "
             f"{devices[0]} and {devices[1]}, in {operator.name()}"
         )
+        # With two GPUs it is a fault that one GPU hides, which even a dry run must fail for.
+        if devices[1] != "cpu":
+            raise DeviceSafetyError.at(user_site(), problem)
+        raise RuntimeError(problem)
