@@ -1,12 +1,13 @@
 """The one place from which the FP8 kernels are launched."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from triton import knobs
 from triton.runtime import driver
 
-from devguard import _fp8_triton_device_context
+from devguard import device_context
+from devguard.fp8.gpu import Gpu
 
 # How many combinations of shape and dtype each function remembers its launch for.
 REMEMBERED = 4096
@@ -17,7 +18,7 @@ class Launch:
 
     Triton looks through all arguments on each call to find the compiled kernel, which takes
     longer than a small kernel runs. This looks once for each device. In return, every call must
-    pass `dense` tensors of the same dtypes.
+    pass `dense` tensors of the same dtypes, and None in the same places.
     """
 
     def __init__(self, kernel: Any, programs: int, *numbers: int, **options: int) -> None:
@@ -26,26 +27,26 @@ class Launch:
         self.numbers = numbers
         # Triton 3.9 warns unless told, because its default is about to change.
         self.options = {"enable_fp_fusion": True, **options}
-        self._compiled: dict[torch.device, Any] = {}
+        self._compiled: dict[int, Callable[..., None]] = {}
 
     def __call__(self, output: torch.Tensor, *inputs: Any) -> None:
-        device = output.device
-        arguments = (output, *inputs, *self.numbers)
-        with _fp8_triton_device_context(output):
-            # Under TRITON_INTERPRET=1 nothing is compiled, and this stays None.
-            compiled = self._compiled.get(device)
-            if compiled is None or _is_profiled():
-                self._compiled[device] = self.kernel[self.grid](*arguments, **self.options)
+        index = output.get_device()
+        with device_context(output):
+            if run := self._compiled.get(index):
+                run(output, *inputs, *self.numbers, stream=driver.active.get_current_stream(index))
                 return
-            stream = driver.active.get_current_stream(device.index)
-            handles = (stream, compiled.function, compiled.packed_metadata)
-            # The Nones stand for a profiler's metadata and its two hooks.
-            compiled.run(*self.grid, *handles, None, None, None, *arguments)
+            compiled = self.kernel[self.grid](output, *inputs, *self.numbers, **self.options)
+            if compiled is not None:  # under TRITON_INTERPRET=1 nothing is compiled
+                self._compiled[index] = compiled[self.grid]
 
 
-def _is_profiled() -> bool:
-    hook = knobs.runtime.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
+def overlap_option(gpu: Gpu) -> dict[str, int]:
+    """On Hopper a kernel may start before the previous one ends, which hides its set-up.
+
+    It must then call `gdc_wait` before it reads or writes global memory, and can call
+    `gdc_launch_dependents` to let the next kernel start likewise.
+    """
+    return {"launch_pdl": True} if gpu.hopper else {}
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -53,3 +54,11 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def dense_scales(scales: torch.Tensor) -> torch.Tensor:
+    """In a dtype that `formats.widen_scale` reads."""
+    dtype = scales.dtype
+    if dtype is torch.float8_e8m0fnu:  # which Triton lacks
+        return dense(scales.view(torch.uint8))
+    return dense(scales.float() if dtype is torch.float64 else scales)

@@ -8,14 +8,19 @@ import triton
 import triton.language as tl
 
 from devguard.fp8.arguments import (
+    ANY,
     FLOAT_DTYPES,
     FP8,
+    OUTPUT_DTYPES,
     ceil_div,
     check_block,
+    check_same_device,
     check_tensor,
     next_power_of_2,
 )
-from devguard.fp8.gpu import describe
+from devguard.fp8.formats import divide, magnitude, scale_for
+from devguard.fp8.gpu import require_fp8
+from devguard.fp8.gradients import without_gradient
 from devguard.fp8.launch import REMEMBERED, Launch, dense
 from devguard.fp8.tracing import opaque
 
@@ -28,19 +33,24 @@ def act_quant(x: torch.Tensor, block_size: int = 128) -> tuple[torch.Tensor, tor
     """Quantise each run of `block_size` values on the last axis; the last run may be shorter.
 
     Returns `x / scale` as float8_e4m3fn and the float32 scales, `max|x| / 448` for each run
-    (1 for a run of zeros).
+    (1 for a run of zeros). A backward through either raises: `fp8_linear` has a gradient.
     """
     check_tensor("x", x, FLOAT_DTYPES)
     check_block("block_size", block_size)
     if block_size > _LARGEST_BLOCK:
         raise ValueError(f"block_size must be at most {_LARGEST_BLOCK}, not {block_size}")
-    return _quantize(x, 1, block_size)
+    y, scales = _quantize(x, 1, block_size, None)
+    return without_gradient(y, x), without_gradient(scales, x)
 
 
 def triton_quantize_fp8_block(
-    x: torch.Tensor, block_m: int = 128, block_k: int = 128
+    x: torch.Tensor, block_m: int = 128, block_k: int = 128, scale_ub: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantise each `block_m` x `block_k` tile of the 2-D `x` as `act_quant` does a run."""
+    """Quantise each `block_m` x `block_k` tile of the 2-D `x` as `act_quant` does a run.
+
+    Values are first clamped to plus and minus `scale_ub`, a tensor of one positive value. The
+    results are detached.
+    """
     check_tensor("x", x, FLOAT_DTYPES, dims=2)
     check_block("block_m", block_m)
     check_block("block_k", block_k)
@@ -48,7 +58,12 @@ def triton_quantize_fp8_block(
         raise ValueError(
             f"block_m * block_k must be at most {_LARGEST_BLOCK}, not {block_m} * {block_k}"
         )
-    return _quantize(x, block_m, block_k)
+    if scale_ub is not None:
+        check_tensor("scale_ub", scale_ub, (*OUTPUT_DTYPES, torch.float64), dims=ANY)
+        if scale_ub.numel() != 1:
+            raise ValueError(f"scale_ub must hold one value, not {scale_ub.numel()}")
+        check_same_device("x", x, scale_ub=scale_ub)
+    return _quantize(x, block_m, block_k, scale_ub)
 
 
 def _scales_shape(shape: torch.Size, block_m: int, block_k: int) -> tuple[int, ...]:
@@ -58,27 +73,36 @@ def _scales_shape(shape: torch.Size, block_m: int, block_k: int) -> tuple[int, .
     return (*rows, ceil_div(columns, block_k))
 
 
-def _fake(x: torch.Tensor, block_m: int, block_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _fake(
+    x: torch.Tensor, block_m: int, block_k: int, bound: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     scales = x.new_empty(_scales_shape(x.shape, block_m, block_k), dtype=torch.float32)
     return x.new_empty(x.shape, dtype=FP8), scales
 
 
 @opaque(_fake)
-def _quantize(x: torch.Tensor, block_m: int, block_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    launch, scales_shape = _plan(x.device, x.dtype, x.shape, block_m, block_k)
+def _quantize(
+    x: torch.Tensor, block_m: int, block_k: int, bound: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    launch, scales_shape = _plan(x.device, x.dtype, x.shape, block_m, block_k, bound is None)
     x = dense(x)
     y = torch.empty_like(x, dtype=FP8)
     scales = x.new_empty(*scales_shape, dtype=torch.float32)
     if launch:
-        launch(y, scales, x)
+        launch(y, scales, x, None if bound is None else dense(bound.float()))
     return y, scales
 
 
 @functools.lru_cache(REMEMBERED)
 def _plan(
-    device: torch.device, dtype: torch.dtype, shape: torch.Size, block_m: int, block_k: int
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: torch.Size,
+    block_m: int,
+    block_k: int,
+    unbounded: bool,
 ) -> tuple[Launch | None, tuple[int, ...]]:
-    gpu = describe("x", device)
+    gpu = require_fp8("x", device)
     scales_shape = _scales_shape(shape, block_m, block_k)
     programs = math.prod(scales_shape)
     if programs == 0:
@@ -101,6 +125,7 @@ def _quantize_kernel(
     y_ptr,
     scales_ptr,
     x_ptr,
+    bound_ptr,
     rows,
     columns,
     blocks_across,
@@ -124,33 +149,14 @@ def _quantize_kernel(
     inside = row_inside & (column < columns) & (j < BLOCK_K)
     x = tl.load(x_ptr + row * columns + column, mask=inside, other=0.0).to(tl.float32)
 
-    # A float maximum skips NaN. As integers, magnitudes keep their order and NaN is the largest.
-    magnitude = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    if BLOCK_M == 1:
-        scale = _scale(tl.max(magnitude, axis=1, keep_dims=True))
-        tl.store(scales_ptr + block, scale, mask=row_inside)
-    else:
-        scale = _scale(tl.max(magnitude))
-        tl.store(scales_ptr + block, scale)
-    # `/` is approximate, and would round some values to the wrong FP8 neighbour.
-    y = _divide_by_reciprocal(x, scale) if BY_RECIPROCAL else tl.div_rn(x, scale)
-    tl.store(y_ptr + row * columns + column, y.to(tl.float8e4nv), mask=inside)
-
-
-@triton.jit
-def _scale(largest_bits):
-    scale = tl.div_rn(largest_bits.to(tl.float32, bitcast=True), 448.0)
-    return tl.where(scale == 0, 1.0, scale)
-
-
-@triton.jit
-def _divide_by_reciprocal(x, scale):
-    """`div_rn`'s result from one division for each block: multiply, then correct the rounding."""
-    # A tiny scale's reciprocal would overflow.
-    boost = tl.where(scale < 2.0**-64, 2.0**64, 1.0)
-    x, scale = x * boost, scale * boost
-    reciprocal = tl.div_rn(1.0, scale)
-    y = x * reciprocal
-    # Finite values over an infinite scale are 0, not NaN. `-x` would lose the sign of a zero.
-    excess = tl.fma(y, tl.where(reciprocal == 0, 0.0, scale), x * -1.0)
-    return tl.fma(excess, reciprocal * -1.0, y)
+    largest = tl.max(magnitude(x), axis=1, keep_dims=True) if BLOCK_M == 1 else tl.max(magnitude(x))
+    if bound_ptr is not None:
+        bound = tl.load(bound_ptr).to(tl.float32)
+        # NaN and infinity still spoil their block.
+        finite = largest < 0x7F800000
+        largest = tl.where(finite, tl.minimum(largest, magnitude(bound)), largest)
+        x = tl.where(finite & (x > bound), bound, tl.where(finite & (x < -bound), -bound, x))
+    scale = scale_for(largest)
+    tl.store(scales_ptr + block, scale, mask=row_inside if BLOCK_M == 1 else None)
+    y = divide(x, scale, BY_RECIPROCAL).to(tl.float8e4nv)
+    tl.store(y_ptr + row * columns + column, y, mask=inside)

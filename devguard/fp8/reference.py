@@ -15,14 +15,14 @@ def quantize(x: torch.Tensor, block_m: int, block_k: int) -> tuple[torch.Tensor,
     # On a GPU, torch divides by a plain number through its reciprocal, which rounds differently.
     scales = largest / torch.full_like(largest, 448)
     scales = torch.where(scales == 0, 1, scales)
-    y = x / _spread(scales, x.shape, block_m, block_k)
+    y = x / spread(scales, x.shape, block_m, block_k)
     # A subnormal scale can be rounded down by enough to push a quotient past 448.
     return y.clamp(-448, 448).to(FP8), scales
 
 
 def dequantize(x: torch.Tensor, scales: torch.Tensor, block_m: int, block_k: int) -> torch.Tensor:
-    """In float64."""
-    return x.double() * _spread(scales.double(), x.shape, block_m, block_k)
+    """In float64. Axes before the last two count experts."""
+    return x.double() * spread(scales.double(), x.shape, block_m, block_k)
 
 
 def matmul(
@@ -36,7 +36,8 @@ def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
     return float((result.double() - exact).norm() / exact.norm())
 
 
-def _spread(scales: torch.Tensor, shape: torch.Size, block_m: int, block_k: int) -> torch.Tensor:
-    return scales.repeat_interleave(block_m, 0).repeat_interleave(block_k, 1)[
-        : shape[0], : shape[1]
-    ]
+def spread(scales: torch.Tensor, shape: torch.Size, block_m: int, block_k: int) -> torch.Tensor:
+    """Each value's scale."""
+    rows = torch.arange(shape[-2], device=scales.device) // block_m
+    columns = torch.arange(shape[-1], device=scales.device) // block_k
+    return scales.index_select(-1, columns).index_select(-2, rows)

@@ -7,13 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devguard.fp8 import reference, weight_dequant_block
-from devguard.fp8.arguments import FLOAT_DTYPES, FP8, OUTPUT_DTYPES, SCALE_DTYPES
+from devguard.fp8.arguments import FLOAT_DTYPES, FP8, OUTPUT_DTYPES, SCALE_DTYPES, WEIGHT_DTYPES
+from devguard.fp8.gpu import Gpu
 
 
 def check(x, s, block=128, dtype=torch.bfloat16):
     y = weight_dequant_block(x, s, block, dtype)
     assert y.device == x.device and y.is_contiguous()
-    exact = reference.dequantize(x.cpu().float(), s.cpu().float(), block, block)
+    pair = (block, block) if isinstance(block, int) else block
+    exact = reference.dequantize(x.cpu().float(), s.cpu().float(), *pair)
     assert_same(y, exact.float().to(dtype))
     return y
 
@@ -40,9 +42,30 @@ def test_any_shape_and_block(device, rows, columns, block):
     check(*reference.quantize(varied(rows, columns, device), block, block), block)
 
 
+@quick
+@given(
+    stack=st.sampled_from([(), (1,), (3,), (2, 2)]),
+    shape=st.tuples(st.integers(1, 70), st.integers(1, 300)),
+    block=st.tuples(st.sampled_from([1, 7, 32, 128]), st.sampled_from([1, 32, 48, 512])),
+)
+def test_rectangular_blocks_of_stacked_experts(device, stack, shape, block):
+    x = torch.randn(*stack, *shape).to(FP8)
+    s = torch.rand(*stack, *(-(-size // side) for size, side in zip(shape, block, strict=True)))
+    y = check(x.to(device), s.to(device), block)
+    assert_same(check(x, s, list(block)), y)  # on the CPU
+
+
+def test_every_e8m0_code(device):
+    s = torch.arange(256).to(torch.uint8).view(torch.float8_e8m0fnu).view(256, 1)
+    check(torch.ones(256, 16).to(FP8).to(device), s.to(device), (1, 16), torch.float32)
+
+
 @pytest.mark.parametrize("scale", [1.0, 0.0, math.inf, math.nan])
-def test_every_fp8_code_nan_included(device, scale):
-    codes = torch.arange(256).to(torch.uint8).view(FP8).view(2, 128)
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=str)
+@pytest.mark.parametrize("has_fp8", [True, False], ids=["with FP8", "before sm_89"])
+def test_every_fp8_code_nan_included(device, pretend, has_fp8, dtype, scale):
+    pretend(Gpu(108, hopper=False, fp8=has_fp8))
+    codes = torch.arange(256).to(torch.uint8).view(dtype).view(2, 128)
     y = check(codes.to(device), torch.full((1, 1), scale, device=device))
     assert y[:, -1].isnan().all()
 

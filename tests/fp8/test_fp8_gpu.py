@@ -5,12 +5,24 @@ import math
 import pytest
 import torch
 import triton
-from fp8_cases import assert_product, assert_same, needs_gpu, needs_hopper, operands
+from fp8_cases import (
+    assert_groups,
+    assert_layer,
+    assert_product,
+    assert_same,
+    ends,
+    needs_gpu,
+    needs_hopper,
+    operands,
+    varied,
+    weights,
+)
 
 from devguard import fp8
 from devguard.fp8 import reference
 from devguard.fp8.arguments import FP8, OUTPUT_DTYPES, ceil_div
 from devguard.fp8.gpu import describe
+from devguard.fp8.layer import fused
 from devguard.fp8.matmul import cublas, hopper
 from devguard.fp8.matmul.problem import Problem
 
@@ -19,33 +31,124 @@ def poisoned(M, N, dtype):
     return torch.full((M, N), math.nan, dtype=dtype, device="cuda")
 
 
+each_tiling = pytest.mark.parametrize("tiling", hopper.TILINGS, ids=lambda t: f"{t.m}x{t.n}")
+
+
 @needs_hopper
-@pytest.mark.parametrize("tiling", hopper.TILINGS, ids=lambda tiling: f"{tiling.m}x{tiling.n}")
+@each_tiling
 @pytest.mark.parametrize(
     ("shape", "splits", "dtype"),
     [
         ((2100, 4112, 1712), 1, torch.bfloat16),
         ((2100, 4112, 16), 1, torch.bfloat16),
+        ((2100, 4112, 1712), 3, torch.bfloat16),
         ((130, 301, 1712), 3, torch.float32),
+        ((9, 301, 1712), 3, torch.float32),
     ],
-    ids=["many tiles for each program", "one short block", "uneven shares of K"],
+    ids=["many tiles each", "one short block", "last tiles split", "uneven shares", "few rows"],
 )
 def test_every_hopper_tiling(device, tiling, shape, splits, dtype):
     inputs = operands(*shape, device)
-    problem, gpu = Problem(*shape, 128, 128), describe("A", device)
-    multiply = hopper.plan(problem, gpu, tiling._replace(splits=splits))
+    problem = Problem(*shape, 128, 128)
+    multiply = hopper.plan(problem, describe(device), tiling._replace(splits=splits)).multiply
     results = [poisoned(*shape[:2], dtype) for _ in range(20)]
     for C in results:
-        multiply(C, *inputs)
+        multiply(C, *inputs, None, None)
     assert_product(results[0], *inputs)
     assert all(torch.equal(C, results[0]) for C in results)
+
+
+@pytest.fixture
+def forced(tiling, monkeypatch, replan, poisoned_outputs):
+    monkeypatch.setattr(fused, "choose", lambda *_: None)
+    monkeypatch.setattr(
+        hopper, "choose", lambda problem, gpu: tiling._replace(splits=1 if problem.experts else 2)
+    )
+
+
+@needs_hopper
+@each_tiling
+@pytest.mark.parametrize(
+    ("block", "dtype"), [((128, 128), torch.bfloat16), ((1, 1424), torch.float32)], ids=str
+)
+def test_the_layer_on_every_hopper_tiling(device, forced, block, dtype):
+    w, s = weights(4112, 1424, device, *block)
+    wide, bias = reference.dequantize(w, s.to(dtype), *block), torch.randn(4112, device=device) * 99
+    for M in (9, 1100):
+        x = varied(M, 1424, device).bfloat16()
+        assert_layer(fp8.fp8_linear(x, w, s.to(dtype), bias), x, wide, bias)
+
+
+@needs_hopper
+@each_tiling
+def test_groups_on_every_hopper_tiling(device, forced):
+    w, s = weights(1040, 656, device, experts=40)
+    s = s.to(torch.float8_e8m0fnu)
+    wide = reference.dequantize(w, s.float(), 128, 128)
+    for sizes, spare in [([0, 1, 63, 64, 65, 0, 128, 129, 700, 17] * 4, 150), ([1] + [0] * 39, 0)]:
+        x = varied(sum(sizes) + spare, 656, device).bfloat16()
+        results = [fp8.fp8_grouped_linear(x, w, s, ends(sizes, device)) for _ in range(10)]
+        assert_groups(results[0], x, wide, sizes)
+        assert all(torch.equal(y, results[0]) for y in results)
+
+
+@needs_hopper
+@pytest.mark.parametrize("tiling", fused.TILINGS, ids=lambda t: f"{t.n} wide, {t.warps} warps")
+@pytest.mark.parametrize("block", [(128, 128), (1, 128), (1, 4624)], ids=str)
+def test_every_fused_tiling(device, monkeypatch, replan, poisoned_outputs, tiling, block):
+    monkeypatch.setattr(fused, "choose", lambda *_: tiling)
+    (w, s), bias = weights(301, 4624, device, *block), torch.randn(301, device=device) * 99
+    for M in (1, 21):
+        x = varied(M, 4624, device).bfloat16()
+        y = fp8.fp8_linear(x, w, s, bias, block_size=block)
+        assert_layer(y, x, reference.dequantize(w, s, *block), bias)
+
+
+@needs_gpu
+@pytest.mark.parametrize("M", [1, 8, 24, 200, 2048])
+def test_a_layer_waits_for_the_kernels_that_write_its_inputs(device, M):
+    x, source = varied(M, 4096, device).bfloat16(), torch.randn(4096, 4096, device=device) / 64
+
+    def chain(between):
+        y = x
+        for sign in (1, -1, 1):
+            w, s = fp8.triton_quantize_fp8_block(source * sign)
+            for _ in range(3):
+                between()
+                y = fp8.fp8_linear(y, w, s)
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    for _ in range(5):
+        graph.replay()
+        assert expected.isfinite().all() and torch.equal(result, expected)
+
+
+@needs_gpu
+def test_groups_never_wait_for_the_gpu(device):
+    x, experts = (
+        varied(90, 256, device),
+        (*weights(64, 256, device, experts=2), ends([20, 70], device)),
+    )
+    fp8.fp8_grouped_linear(x.requires_grad_(), *experts).sum().backward()
+    expected, x.grad = x.grad, None
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        fp8.fp8_grouped_linear(x, *experts).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(x.grad, expected)
 
 
 @needs_hopper
 @pytest.mark.parametrize("dtype", OUTPUT_DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(260, 2112, 1536), (1028, 144, 512)], ids=str)
 def test_cublas_at_the_edges_of_what_it_takes(device, dtype, shape):
-    if not cublas.takes(Problem(*shape, 128, 128), describe("A", device)):
+    problem = Problem(*shape, 128, 128)
+    if not cublas.takes(problem, describe(device)):
         pytest.skip("needs CUDA 12.9")
     A, B, As, Bs = operands(*shape, device)
     C = poisoned(*shape[:2], dtype)
@@ -146,3 +249,25 @@ def test_matmul_past_2_to_the_31(roomy, shape, block):
     C = fp8.fp8_block_matmul(A, B, As, Bs, [block, block], torch.bfloat16)
     corner = (A[-128:], B[-128:], As[-128:], Bs[-128 // block :])
     assert_product(C[-128:, -128:], *corner, block, block)
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [2, 256])
+def test_experts_past_2_to_the_31(roomy, rows):
+    experts, N, K = 260, 4096, 2048
+    w = torch.randint(0x7F, (experts, N, K), dtype=torch.uint8, device=roomy).view(FP8)
+    s = torch.rand(experts, N // 128, K // 128, device=roomy)
+    x = varied(rows, K, roomy).bfloat16().requires_grad_()
+    y = fp8.fp8_grouped_linear(x, w, s, ends([0] * 259 + [rows], roomy))
+    y.backward(y.detach())
+    wide = reference.dequantize(w[-1], s[-1], 128, 128)
+    assert_layer(y, x, wide)
+    assert_layer(x.grad, y.detach(), wide.T, run=None)
+    assert_same(fp8.weight_dequant_block(w, s)[-1], wide.float().bfloat16())
+
+
+@needs_gpu
+def test_a_layers_rows_past_2_to_the_31(roomy):
+    x = torch.randn(2**19 + 130, 4096, dtype=torch.bfloat16, device=roomy)
+    w, s = weights(128, 4096, roomy)
+    assert_layer(fp8.fp8_linear(x, w, s)[-200:], x[-200:], reference.dequantize(w, s, 128, 128))

@@ -54,6 +54,13 @@ def test_any_layout(device, M):
         assert_same(fp8_block_matmul(*views), expected)
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_an_e5m2_weight(device, shape):
+    A, B, As, Bs = operands(*shape, device)
+    inputs = (A, B.float().to(torch.float8_e5m2), As, Bs)
+    assert_product(fp8_block_matmul(*inputs), *inputs)
+
+
 def test_narrow_scales(device):
     A, B, As, Bs = operands(4, 144, 256, device)
     inputs = (A, B, As.bfloat16(), Bs.to(torch.float8_e8m0fnu))

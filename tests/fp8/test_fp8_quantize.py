@@ -7,18 +7,17 @@ from fp8_cases import GPU, assert_same, layouts, quick, varied
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devguard.fp8 import act_quant, quantize, reference, triton_quantize_fp8_block
+from devguard.fp8 import act_quant, reference, triton_quantize_fp8_block
 from devguard.fp8.arguments import FLOAT_DTYPES, FP8
 from devguard.fp8.gpu import Gpu
 
 
 @pytest.fixture(params=["by division", "by reciprocal"])
-def each_division(request, monkeypatch):
+def each_division(request, pretend):
     hopper = request.param == "by reciprocal"
     if hopper and not GPU and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
         pytest.skip("this interpreter rounds twice in a fused multiply-add")
-    monkeypatch.setattr(quantize, "describe", lambda name, device: Gpu(132, hopper))
-    monkeypatch.setattr(quantize, "_plan", quantize._plan.__wrapped__)
+    pretend(Gpu(132, hopper))
 
 
 def check(x, block_m, block_k):
@@ -78,6 +77,22 @@ def test_nan_and_infinity_spoil_their_own_block_only(device, each_division, valu
     y, s = check(x.to(device), block_m, 128)
     assert y.float()[0, 200].isnan()
     assert (~s.isfinite()).nonzero().tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize("block_m", [1, 16])
+@pytest.mark.parametrize("bound", [torch.tensor([3.0]), torch.tensor(3.0).bfloat16()], ids=str)
+def test_scale_ub_clamps_the_values_but_hides_no_nan(device, each_division, block_m, bound):
+    x = varied(40, 256)
+    x[0, 0], x[-1, -1] = math.nan, math.inf
+    y, s = triton_quantize_fp8_block(x.to(device), block_m, 128, bound.to(device))
+    expected_y, expected_s = reference.quantize(x.clamp(-3, 3).where(x.isfinite(), x), block_m, 128)
+    assert_same(s, expected_s)
+    assert_same(y, expected_y)
+
+
+def test_scale_ub_may_be_none_as_unsloth_passes_it(device):
+    x = varied(4, 256, device)
+    assert_same(triton_quantize_fp8_block(x, 128, 128, None)[0], check(x, 128, 128)[0])
 
 
 @pytest.mark.parametrize("block_m", [1, 16])

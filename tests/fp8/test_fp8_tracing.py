@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fp8_cases import GPU, assert_same, needs_gpu
+from fp8_cases import GPU, assert_same, ends, needs_gpu, weights
 
 from devguard import fp8
 
@@ -53,3 +53,81 @@ def test_a_cuda_graph_follows_new_inputs(M):
         graph.replay()
         for result, expected in zip(results, layer(x, w), strict=True):
             assert_same(result, expected)
+
+
+def block(x, dense, bias, experts, offsets):
+    hidden = fp8.fp8_linear(x, *dense, bias)
+    return fp8.fp8_grouped_linear(hidden.flatten(end_dim=-2).relu(), *experts, offsets)
+
+
+def block_inputs(M, device):
+    x = torch.randn(2, M, 384, device=device, requires_grad=True)
+    bias = torch.randn(256, device=device, requires_grad=True)
+    dense = map(torch.nn.Parameter, weights(256, 384, device))
+    return x, tuple(dense), bias, weights(144, 256, device, experts=3), ends([M, 0, M], device)
+
+
+def with_gradients(function, x, dense, bias, *rest):
+    y = function(x, dense, bias, *rest)
+    return y, *torch.autograd.grad(y, (x, bias), y.detach())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_layers_compile_to_one_graph_with_their_gradients(dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=dynamic, backend=BACKEND)
+    for M in (4, 70):
+        inputs = block_inputs(M, "cuda" if GPU else "cpu")
+        with torch.compiler.set_stance("fail_on_recompile" if dynamic and M > 4 else "default"):
+            results = with_gradients(compiled, *inputs)
+        assert all(result.any() for result in results)
+        torch.testing.assert_close(results, with_gradients(block, *inputs), rtol=1e-3, atol=10)
+    with torch.no_grad():
+        assert_same(compiled(*inputs), block(*inputs))
+
+
+def test_a_compiled_layer_takes_a_transposed_view_and_a_block_size():
+    torch.compiler.reset()
+    device = "cuda" if GPU else "cpu"
+    x, (w, s) = torch.randn(3, 256, device=device), weights(256, 256, device, 32, 64)
+
+    def layer(x):
+        return fp8.fp8_linear(x, w.T, s.T, block_size=[64, 32])
+
+    assert_same(torch.compile(layer, fullgraph=True, backend=BACKEND)(x), layer(x))
+
+
+@pytest.mark.parametrize("through", [pytest.param("a matmul", marks=needs_gpu), "dequantising"])
+def test_a_compiled_backward_through_quantised_rows_raises_only_when_it_runs(through):
+    torch.compiler.reset()
+    B, Bs = weights(128, 128, "cuda" if GPU else "cpu")
+
+    @torch.compile(fullgraph=True, backend=BACKEND)
+    def residual(x):
+        if through == "dequantising":
+            return x + fp8.weight_dequant_block(B[:2], x.amax(1, keepdim=True), [1, 128])
+        A, As = fp8.act_quant(x)
+        return x + fp8.fp8_block_matmul(A, B, As, Bs)
+
+    y = residual(torch.ones(2, 128, device=B.device, requires_grad=True))
+    with pytest.raises(RuntimeError, match="fp8_linear"):
+        y.sum().backward()
+
+
+@needs_gpu
+@pytest.mark.parametrize("M", [1, 70])
+def test_a_cuda_graph_of_the_layers_follows_new_rows_and_groups(M):
+    inputs = block_inputs(M, "cuda")
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        with_gradients(block, *inputs)
+        with torch.cuda.graph(graph, stream=stream):
+            results = with_gradients(block, *inputs)
+        for sizes in ([0, 2 * M, 0], [1, 0, M], [0, 0, 0]):
+            inputs[0].detach().normal_()
+            inputs[-1].copy_(ends(sizes, "cuda"))
+            graph.replay()
+            for result, expected in zip(results, with_gradients(block, *inputs), strict=True):
+                assert_same(result, expected)

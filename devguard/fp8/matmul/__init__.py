@@ -8,17 +8,19 @@ import torch
 from devguard.fp8.arguments import (
     FP8,
     OUTPUT_DTYPES,
+    WEIGHT_DTYPES,
     ceil_div,
-    check_block,
+    check_block_pair,
     check_dtype,
     check_same_device,
     check_scales,
     check_tensor,
 )
-from devguard.fp8.gpu import describe
-from devguard.fp8.launch import REMEMBERED, dense
+from devguard.fp8.gpu import Gpu, require_fp8
+from devguard.fp8.gradients import without_gradient
+from devguard.fp8.launch import REMEMBERED, dense, dense_scales
 from devguard.fp8.matmul import cublas, hopper, portable
-from devguard.fp8.matmul.problem import Multiply, Problem
+from devguard.fp8.matmul.problem import Multiply, Problem, Way
 from devguard.fp8.tracing import opaque
 
 
@@ -36,7 +38,7 @@ def w8a8_block_fp8_matmul_triton(
     values of `A`, and `Bs` one for each `n` x `k` tile of `B`.
     """
     block_n, block_k = _check(A, B, As, Bs, block_size, output_dtype)
-    return _matmul(A, B, As, Bs, block_n, block_k, output_dtype, False)
+    return without_gradient(_matmul(A, B, As, Bs, block_n, block_k, output_dtype, False), As, A)
 
 
 def fp8_block_matmul(
@@ -49,7 +51,7 @@ def fp8_block_matmul(
 ) -> torch.Tensor:
     """`w8a8_block_fp8_matmul_triton`, by the fastest path for the shape and the GPU."""
     block_n, block_k = _check(A, B, As, Bs, block_size, output_dtype)
-    return _matmul(A, B, As, Bs, block_n, block_k, output_dtype, True)
+    return without_gradient(_matmul(A, B, As, Bs, block_n, block_k, output_dtype, True), As, A)
 
 
 def _check(
@@ -61,15 +63,11 @@ def _check(
     output_dtype: torch.dtype,
 ) -> tuple[int, int]:
     """Raises unless the arguments fit together. Returns the block's two sizes."""
-    if block_size is None:
-        block_size = (128, 128)
-    if not isinstance(block_size, (list, tuple)) or len(block_size) != 2:
-        raise ValueError(f"block_size must be [n, k] or None, not {block_size}")
-    block_n, block_k = block_size
-    check_block("block_size[0]", block_n)
-    check_block("block_size[1]", block_k)
+    block_n, block_k = (
+        (128, 128) if block_size is None else check_block_pair("block_size", block_size)
+    )
     check_tensor("A", A, (FP8,))
-    check_tensor("B", B, (FP8,), dims=2)
+    check_tensor("B", B, WEIGHT_DTYPES, dims=2)
     *batch, K = A.shape
     N, columns = B.shape
     if columns != K:
@@ -107,27 +105,36 @@ def _matmul(
 ) -> torch.Tensor:
     N, K = B.shape
     problem = Problem(A.shape[:-1].numel(), N, K, block_n, block_k)
-    multiply = _plan(A.device, dtype, problem, allow_cublas)
+    multiply = _plan(A.device, problem, allow_cublas, B.dtype, Bs.dtype, dtype)
     C = _allocate(A, B, As, Bs, block_n, block_k, dtype, allow_cublas)
-    multiply(C, dense(A), dense(B), dense(As.float()), dense(Bs.float()))
+    multiply(C, dense(A), dense(B), dense(As.float()), dense_scales(Bs), None, None)
     return C
 
 
 @functools.lru_cache(REMEMBERED)
 def _plan(
-    device: torch.device, dtype: torch.dtype, problem: Problem, allow_cublas: bool
+    device: torch.device,
+    problem: Problem,
+    allow_cublas: bool,
+    weights: torch.dtype,
+    scales: torch.dtype,
+    result: torch.dtype,
 ) -> Multiply:
-    gpu = describe("A", device)
-    if 0 in problem:
+    gpu = require_fp8("A", device)
+    if 0 in (problem.M, problem.N, problem.K):
         return _zero
-    if problem.M <= portable.FEW_ROWS or not hopper.takes(problem, gpu):
-        return portable.plan(problem, gpu, portable.choose(problem, gpu))
-    tiling = hopper.choose(problem, gpu)
-    estimate = hopper.microseconds(problem, gpu, tiling)
-    if allow_cublas and cublas.takes(problem, gpu) and cublas.is_faster(problem, estimate):
+    plain = allow_cublas and weights == FP8 and scales == torch.float32
+    if plain and cublas.takes(problem, gpu) and cublas.is_faster(problem):
         return cublas.multiply
-    return hopper.plan(problem, gpu, tiling)
+    return plan_kernel(problem, gpu).multiply
 
 
-def _zero(C: torch.Tensor, *inputs: torch.Tensor) -> None:
+def plan_kernel(problem: Problem, gpu: Gpu) -> Way:
+    # Hopper's kernel is slow to copy rows that do not exist, and only the layer pads A.
+    if hopper.takes(problem, gpu) and (problem.prepared or problem.M > portable.FEW_ROWS):
+        return hopper.plan(problem, gpu, hopper.choose(problem, gpu))
+    return portable.plan(problem, gpu, portable.choose(problem, gpu))
+
+
+def _zero(C: torch.Tensor, *inputs: object) -> None:
     C.zero_()

@@ -2,13 +2,13 @@
 
 import torch
 
-from devguard import _fp8_triton_device_context
+from devguard import device_context
 from devguard.fp8.gpu import Gpu
 from devguard.fp8.matmul.problem import Problem
 
 
 def takes(problem: Problem, gpu: Gpu) -> bool:
-    M, N, K, block_n, block_k = problem
+    M, N, K, block_n, block_k = problem[:5]
     cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
     return (
         gpu.hopper
@@ -22,22 +22,18 @@ def takes(problem: Problem, gpu: Gpu) -> bool:
     )
 
 
-def is_faster(problem: Problem, microseconds: float) -> bool:
-    """Than Hopper's kernel, given that kernel's estimated time.
+def is_faster(problem: Problem) -> bool:
+    """Than Hopper's kernel.
 
     cuBLAS starts and ends a tile more slowly and needs A's scales transposed, but is a few percent
     faster in between.
     """
-    if problem.K >= 4096:
-        return microseconds > 50 or problem.M >= 2048
-    return problem.K >= 1024 and microseconds > 120
+    return problem.K >= 4096 and problem.M >= 2048
 
 
-def multiply(
-    C: torch.Tensor, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
-) -> None:
+def multiply(C: torch.Tensor, *inputs: torch.Tensor) -> None:
     # Detached because `out=` refuses tensors that need gradients.
-    C, A, B, As, Bs = (t.detach().flatten(end_dim=-2) for t in (C, A, B, As, Bs))
-    with _fp8_triton_device_context(A):
+    C, A, B, As, Bs = (t.detach().flatten(end_dim=-2) for t in (C, *inputs[:4]))
+    with device_context(A):
         by_column = As.t().contiguous().t()
         torch._scaled_mm(A, B.t(), by_column, Bs.t(), out_dtype=C.dtype, out=C)

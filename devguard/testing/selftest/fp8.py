@@ -42,6 +42,24 @@ def _multiply(function: Callable[..., Tensor], device: torch.device) -> Pairs:
     return [(function(a, a, row_scales.clone(), tile_scales.clone(), [BLOCK, BLOCK]), BLOCK * ones)]
 
 
+def _layer(device: torch.device, grouped: bool) -> Pairs:
+    """For one row and for many, which take different kernels, with the gradient."""
+    pairs = []
+    weights = torch.ones(2, BLOCK, BLOCK, device=device).to(torch.float8_e4m3fn)
+    scales = torch.tensor([1.0, 2.0], device=device)
+    for rows in (1, BLOCK):
+        x = torch.full((rows, BLOCK), 448.0, device=device, requires_grad=True)
+        offsets = torch.tensor([0, rows], dtype=torch.int32, device=device)
+        with torch.enable_grad():
+            if grouped:
+                y = fp8.fp8_grouped_linear(x, weights, scales, offsets)
+            else:
+                y = fp8.fp8_linear(x, weights[1], scales[1])
+        (gradient,) = torch.autograd.grad(y, x, torch.ones_like(y))
+        pairs += [(y.detach(), 2 * BLOCK * x.detach()), (gradient, torch.full_like(x, 2 * BLOCK))]
+    return pairs
+
+
 CHECKS: dict[str, Callable[[torch.device], Pairs]] = {
     "act_quant": lambda device: _quantize(fp8.act_quant, _counting(2, BLOCK, device), 1),
     "triton_quantize_fp8_block": lambda device: _quantize(
@@ -52,6 +70,8 @@ CHECKS: dict[str, Callable[[torch.device], Pairs]] = {
         fp8.w8a8_block_fp8_matmul_triton, device
     ),
     "fp8_block_matmul": lambda device: _multiply(fp8.fp8_block_matmul, device),
+    "fp8_linear": lambda device: _layer(device, grouped=False),
+    "fp8_grouped_linear": lambda device: _layer(device, grouped=True),
 }
 
 
