@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 PEERS = Path(__file__).resolve().parent.parent / ".peers"
@@ -14,15 +15,24 @@ PEERS = Path(__file__).resolve().parent.parent / ".peers"
 
 def source(release: str) -> Path:
     """The folder that holds the `.py` files and tuning tables of `name==version`."""
-    folder = PEERS / release.replace("==", "-")
+    return _unpack(release, "", lambda name: name.endswith((".py", ".json")))
+
+
+def package(release: str, path: str) -> Path:
+    """The folder `path` of a release's wheel, with its binaries and headers."""
+    suffix = "-" + Path(path).name
+    return _unpack(release, suffix, lambda name: name.startswith(path + "/")) / path
+
+
+def _unpack(release: str, suffix: str, is_wanted: Callable[[str], bool]) -> Path:
+    folder = PEERS / (release.replace("==", "-") + suffix)
     if not folder.exists():
         PEERS.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=PEERS) as scratch:
             download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps"]
             subprocess.run([*download, "--only-binary=:all:", "-d", scratch, release], check=True)
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                wanted = [name for name in wheel.namelist() if name.endswith((".py", ".json"))]
-                wheel.extractall(Path(scratch, "source"), wanted)
+                wheel.extractall(Path(scratch, "source"), filter(is_wanted, wheel.namelist()))
             Path(scratch, "source").rename(folder)
     return folder
 
