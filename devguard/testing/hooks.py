@@ -58,6 +58,8 @@ IS_CAPTURING = Hook("torch.cuda.graphs", "_cuda_isCurrentStreamCapturing")
 EMPTY_CACHE = Hook(_C, "_cuda_emptyCache", gpu_only=True)
 MEMORY_STATS = Hook(_C, "_cuda_memoryStats", gpu_only=True)
 RESET_PEAK_MEMORY = Hook(_C, "_cuda_resetPeakMemoryStats", gpu_only=True)
+RESET_TOTAL_MEMORY = Hook(_C, "_cuda_resetAccumulatedMemoryStats", gpu_only=True)
+COLLECT_SHARED_MEMORY = Hook(_C, "_cuda_ipc_collect", gpu_only=True)
 
 # torch.accelerator has its own way to all of the above.
 ACCELERATOR = Hook(_C, "_accelerator_getAccelerator")
@@ -68,6 +70,9 @@ ACCELERATOR_LEAVE_DEVICE = Hook(_C, "_accelerator_maybeExchangeDevice")
 ACCELERATOR_GET_STREAM = Hook(_C, "_accelerator_getStream")
 ACCELERATOR_SET_STREAM = Hook(_C, "_accelerator_setStream")
 ACCELERATOR_SYNCHRONIZE = Hook(_C, "_accelerator_synchronizeDevice")
+ACCELERATOR_HAS_MEMORY = Hook(_C, "_accelerator_isAllocatorInitialized")
+ACCELERATOR_MEMORY_STATS = Hook(_C, "_accelerator_getDeviceStats")
+ACCELERATOR_RESET_PEAK_MEMORY = Hook(_C, "_accelerator_resetPeakStats")
 
 # Seeing every torch call, in every thread and in backward.
 DISPATCH_MODE = Hook("torch.utils._python_dispatch", "TorchDispatchMode")
@@ -109,6 +114,7 @@ TRACING_MODE = Hook(_C, "_get_dispatch_mode")
 TRACING_MODE_KEYS = Hook(_C, "_TorchDispatchModeKey")
 MAKE_WRAPPER = Hook("torch:Tensor", "_make_wrapper_subclass")
 FAKE_DEVICE = Hook("torch._subclasses:FakeTensor", "device")
+MAKE_FAKE = Hook("torch._subclasses.fake_tensor:FakeTensorConverter", "from_real_tensor")
 OPCHECK = Hook("torch.testing._internal.optests", "opcheck")
 # From torch 2.13, torch registers such kernels too. They are not the user's to answer for.
 TORCHS_OWN_KERNELS = ("torch._native.registry", "_aten_override_libs")

@@ -12,7 +12,7 @@ import torch
 from devguard.testing import hooks, scopes
 from devguard.testing.errors import DeviceSafetyError
 from devguard.testing.labels import HOST, index_of, tensors_in
-from devguard.testing.standin import functions
+from devguard.testing.standin import placement
 
 
 def install(patches: hooks.Patches) -> None:
@@ -32,5 +32,5 @@ def _opcheck(
         if isinstance(error, DeviceSafetyError):
             raise
         # torch's checks will meet any other error, and report it in their own way.
-    with scopes.unchecked_on(indices[0]), functions.traced_on(indices[0]):
+    with scopes.unchecked_on(indices[0]), placement.traced_on(indices[0]):
         return original(op, args, kwargs, **options)

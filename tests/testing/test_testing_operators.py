@@ -4,7 +4,9 @@ import io
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.library import Library, opcheck, triton_op, wrap_triton
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
@@ -225,6 +227,19 @@ def test_products_take_an_out_dtype(d):
     assert torch.equal(torch.mm(a, a, out_dtype=torch.float32), exact.float())
     total = torch.addmm(a.float(), a, a, out_dtype=torch.float32, beta=2)
     assert (total.device, total.tolist()) == (d.other, (2 * a.double() + exact).tolist())
+
+
+def test_attention_with_a_backend_that_only_gpus_have(d):
+    q = torch.ones(1, 1, 8, 16, device=d.other, dtype=torch.float16)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert torch.equal(torch.nn.functional.scaled_dot_product_attention(q, q, q), q)
+
+
+def test_fake_tensors_and_export(x):
+    with FakeTensorMode() as mode:
+        assert (mode.from_tensor(x) * 2).device == x.device
+    exported = torch.export.export(torch.nn.Linear(SIZE, 2).to(x.device), (x,))
+    assert exported.module()(x).device == x.device
 
 
 def test_nvtx(x):

@@ -191,6 +191,11 @@ def test_FAILED_after_a_comparison(x):
 def test_FAILED_in_assert_device_safe(x):
     assert_device_safe(library.first, x)
 
+def test_FAILED_in_a_graph(x):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        library.first(x)
+    graph.replay()
+
 def test_FAILED_in_an_operator(x):
     library.add_buffer(x)
 
@@ -302,7 +307,7 @@ def test_a_dry_run_judges_by_faults_alone(tmp_path):
     run.assert_outcomes_match_names()
     assert "the kernel wrote 0.0" in run.output
     assert f"shapes (4096, 262144) cuda:0 {2**20 - 1}" in run.output
-    assert re.search(r"3 failed, 4 passed,.* 3 unfinished", run.output)
+    assert re.search(r"4 failed, 4 passed,.* 3 unfinished", run.output)
     reason, other, _ = run.report["unfinished"].values()
     assert "starts processes" in other
     assert re.fullmatch(r"ZeroDivisionError: .* \(test_project.py:\d+\)", reason)

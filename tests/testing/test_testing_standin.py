@@ -122,6 +122,9 @@ def test_questions_about_the_other_device_are_answered(d):
         torch.empty(1, device="cuda").record_stream(side)
         assert side.device == d.other
         torch.cuda.empty_cache()
+        torch.cuda.reset_accumulated_memory_stats()
+        torch.accelerator.reset_peak_memory_stats()
+        assert torch.accelerator.max_memory_allocated() >= 0
         torch.accelerator.synchronize()
 
 

@@ -29,6 +29,22 @@ _META = torch.device("meta")
 def install(patches: hooks.Patches) -> None:
     patches.set(launch, "interpret", lambda source, grid, args: None)
     patches.set(tensors, "run_on_gpu", _run_or_skip)
+    patches.set(torch.cuda, "CUDAGraph", _Graph)
+    patches.set(torch.cuda, "graph", _capture)
+    patches.set(torch.cuda, "graph_pool_handle", lambda: (0, 0))
+
+
+class _Graph:
+    """Its launches are judged as they are captured, and a replay would only run their bodies."""
+
+    def _nothing(self, *args: object, **options: object) -> None:
+        pass
+
+    __init__ = capture_begin = capture_end = instantiate = replay = reset = pool = _nothing
+
+
+def _capture(graph: _Graph, pool: object = None, stream: Any = None, *_: Any, **__: Any) -> Any:
+    return torch.cuda.stream(stream)
 
 
 def _run_or_skip(operator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from devguard.testing import calls, frames, hooks
@@ -35,6 +36,7 @@ _GUARDED = frozenset(
     _PROPERTIES[name]
     for name in ("__getitem__", "__setitem__", "__invert__", "contiguous", "copy_", "nonzero")
 )
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _MAY_RETURN_THEIR_INPUT = (calls.TO, torch.as_tensor, torch.asarray)
 
 
@@ -86,6 +88,8 @@ class _PythonCalls(TorchFunctionMode):
 
 
 def _apparent_device(tensor: Tensor) -> torch.device:
+    if tensor.is_meta:  # a fake tensor shares its storage, and so its label, with such a one
+        return tensor.device
     device, index = device_of(tensor), placement.tracing_on()
     if index is not None and device == placement.memory[0]:
         is_known = label_of(tensor) not in (None, UNDECIDED)
@@ -107,11 +111,17 @@ def _call_without_a_gpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return label_of(args[0]) == PINNED
     if kwargs.get("pin_memory"):
         return set_label(_call(func, args, {**kwargs, "pin_memory": False}), PINNED)
-    if torch.is_autocast_enabled("cuda") and _gpus_in(args):
-        # torch picks the autocast rules by the real device.
-        with torch.autocast("cpu", torch.get_autocast_dtype("cuda"), cache_enabled=False):
-            return _call(func, args, kwargs)
-    return _call(func, args, kwargs)
+    is_cast = torch.is_autocast_enabled("cuda")
+    if not (is_cast or func is _ATTENTION) or not _gpus_in(args):
+        return _call(func, args, kwargs)
+    # torch picks both the autocast rules and the kind of attention by the real device.
+    with ExitStack() as stack:
+        if is_cast:
+            dtype = torch.get_autocast_dtype("cuda")
+            stack.enter_context(torch.autocast("cpu", dtype, cache_enabled=False))
+        if func is _ATTENTION:
+            stack.enter_context(sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]))
+        return _call(func, args, kwargs)
 
 
 def _gpus_in(args: tuple[Any, ...]) -> list[int]:
@@ -153,6 +163,8 @@ def _settle(result: Tensor, args: tuple[Any, ...]) -> None:
 def _call_for_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     device = kwargs["device"]
     index = HOST if device.type == "cpu" else current.index_for(device)
+    if index == HOST and isinstance(func, hooks.OPERATOR.value) and not tensors_in(args):
+        return func(*args, **kwargs)  # a traced graph's "cpu" may have been a simulated GPU
     kwargs["device"] = placement.real_device(index)
     if func in _MAY_RETURN_THEIR_INPUT and args and isinstance(args[0], Tensor):
         source = args[0]
@@ -174,23 +186,4 @@ def is_on() -> bool:
 @contextmanager
 def observed() -> Iterator[None]:
     with nullcontext() if is_on() else _PythonCalls():
-        yield
-
-
-@contextmanager
-def traced_on(index: int) -> Iterator[None]:
-    """Let torch trace code whose tensors are on a stand-in."""
-
-    def answering(original: Any) -> property:
-        def device(tensor: Tensor) -> Any:
-            real = original.__get__(tensor)
-            is_users = not sys._getframe(1).f_code.co_filename.startswith(frames.TORCH)
-            return torch.device("cuda", index) if is_users and real == placement.memory[0] else real
-
-        return property(device, original.fset)
-
-    with hooks.Patches() as patches:
-        if placement.memory:
-            patches.enter_context(placement.traced_on(index))
-            patches.replace(hooks.FAKE_DEVICE, answering(hooks.FAKE_DEVICE.value))
         yield

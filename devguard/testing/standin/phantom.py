@@ -10,6 +10,14 @@ from devguard.testing import hooks
 from devguard.testing.standin import current, tensors, transfers
 
 _REAL = 0
+_TAKE_AN_INDEX = (
+    hooks.DEVICE_PROPERTIES,
+    hooks.MEMORY_STATS,
+    hooks.RESET_PEAK_MEMORY,
+    hooks.RESET_TOTAL_MEMORY,
+    hooks.ACCELERATOR_MEMORY_STATS,
+    hooks.ACCELERATOR_RESET_PEAK_MEMORY,
+)
 
 
 def install(patches: hooks.Patches) -> None:
@@ -18,7 +26,7 @@ def install(patches: hooks.Patches) -> None:
     tensors.install(patches, torch.device("cuda", _REAL))
     transfers.install(patches)
 
-    for hook in (hooks.DEVICE_PROPERTIES, hooks.MEMORY_STATS, hooks.RESET_PEAK_MEMORY):
+    for hook in _TAKE_AN_INDEX:
         patches.wrap(hook, lambda original, index: original(_REAL))
     memory_info = torch.cuda.mem_get_info
     patches.set(torch.cuda, "mem_get_info", lambda device=None: memory_info(_REAL))

@@ -59,6 +59,14 @@ _DRIVER = SimpleNamespace(
     clear_cache=lambda cache: None,
     utils=SimpleNamespace(get_device_properties=lambda index: dict(_LIMITS)),
 )
+_NOTHING_TO_DO = (
+    hooks.SYNCHRONIZE,
+    hooks.EMPTY_CACHE,
+    hooks.RESET_PEAK_MEMORY,
+    hooks.RESET_TOTAL_MEMORY,
+    hooks.COLLECT_SHARED_MEMORY,
+    hooks.ACCELERATOR_RESET_PEAK_MEMORY,
+)
 
 
 def install(patches: hooks.Patches) -> None:
@@ -73,7 +81,8 @@ def install(patches: hooks.Patches) -> None:
     patches.replace(hooks.DEVICE_PROPERTIES, lambda index: _H100)
     patches.replace(hooks.IS_CAPTURING, lambda: False)
     patches.replace(hooks.MEMORY_STATS, lambda index: {})
-    for hook in (hooks.SYNCHRONIZE, hooks.EMPTY_CACHE, hooks.RESET_PEAK_MEMORY):
+    patches.replace(hooks.ACCELERATOR_HAS_MEMORY, lambda: False)
+    for hook in _NOTHING_TO_DO:
         patches.replace(hook, lambda *index: None)
     patches.set(torch.cuda, "mem_get_info", lambda device=None: (_H100.total_memory,) * 2)
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from devguard.testing import hooks, scopes
 from devguard.testing.labels import HOST, UNDECIDED, label_of, tensors_in
-from devguard.testing.standin import backward, cuda_only, functions, overrides, placement
+from devguard.testing.standin import backward, cuda_only, fakes, functions, overrides, placement
 
 _BUILT_IN_NAMESPACES = ("aten", "prim", "prims", "profiler")
 _LIFT = torch.ops.aten.lift_fresh.default  # its input is a list that C++ has just made a tensor
@@ -160,5 +160,6 @@ def install(patches: hooks.Patches, memory: torch.device) -> None:
     patches.callback(placement.memory.pop)
     patches.replace(hooks.THREAD_MAIN, observed()(hooks.THREAD_MAIN.value))
     backward.install(patches)
+    fakes.install(patches)
     overrides.install(patches, _run_cuda_kernel)
     patches.enter_context(observed())
