@@ -28,6 +28,7 @@ from devguard.fp8.tracing import opaque
 
 # The patch that one program takes, whatever the size of a tile.
 _HEIGHT, _WIDTH = 16, 256
+_AS_BYTES = {FP8: torch.uint8, torch.float8_e5m2: torch.int8}
 
 
 def weight_dequant_block(
@@ -80,7 +81,7 @@ def dequantize(
 
 def readable(x: torch.Tensor, gpu: Gpu) -> torch.Tensor:
     """Dense, and in a dtype that `formats.widen` reads on this GPU."""
-    return dense(x if gpu.fp8 or x.dtype != FP8 else x.view(torch.uint8))
+    return dense(x.view(_AS_BYTES[x.dtype]) if not gpu.fp8 and x.dtype in _AS_BYTES else x)
 
 
 @functools.lru_cache(REMEMBERED)

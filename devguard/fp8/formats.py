@@ -17,8 +17,10 @@ def widen_scale(scale):
 
 @triton.jit
 def widen(x):
-    """To float32. A byte is a float8_e4m3fn, on a GPU for which Triton lacks that type."""
-    if x.dtype == tl.uint8:
+    """To float32. For GPUs without FP8, an int8 holds a float8_e5m2 and a uint8 a float8_e4m3fn."""
+    if x.dtype == tl.int8:
+        x = (x.to(tl.int16) << 8).to(tl.float16, bitcast=True)
+    elif x.dtype == tl.uint8:
         code = x.to(tl.uint16)
         # Moved into a float16's fields, every code has its value over 256, subnormals too.
         bits = (code & 0x80) << 8 | (code & 0x7F) << 7
