@@ -1,1 +1,0 @@
-"""Turns source files into facts, and facts into verdicts."""

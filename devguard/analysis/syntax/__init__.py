@@ -1,1 +1,0 @@
-"""Everything that looks at one file alone. Its results are plain data, so they can be cached."""

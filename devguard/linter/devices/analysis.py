@@ -1,0 +1,229 @@
+"""What the checks and the fixer can ask of the model. One answers one question, and is dropped."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from devguard.linter.devices import evidence
+from devguard.linter.devices.conditions import Conditions
+from devguard.linter.devices.flow import Flow
+from devguard.linter.devices.launches import Launches, alternatives
+from devguard.linter.devices.model import (
+    CURRENT,
+    HOST,
+    Ambient,
+    Apart,
+    Devices,
+    Launcher,
+    Need,
+    Of,
+    is_given,
+    is_met,
+    tensors_of,
+)
+from devguard.linter.devices.placement import NOWHERE, Placement, Spots, devices_of
+from devguard.linter.devices.state import Current, Situation, State, joined
+from devguard.linter.devices.streams import Stream
+from devguard.linter.semantic.evaluator import Budget, Evaluator, Reach
+from devguard.linter.semantic.package import Package
+from devguard.linter.semantic.values import Derived, Frame, Function, Written
+from devguard.linter.syntax import units
+from devguard.linter.syntax.terms import Attr, Call, Index, Items, Term, bare, is_starred, last_name
+
+Hints = Mapping[tuple[int, int], Launcher]  # by unit and by the end of the call
+
+
+class Launch(NamedTuple):
+    call: Call
+    frame: Frame
+    launcher: Launcher
+
+
+class Analysis:
+    def __init__(self, package: Package, setters: frozenset[str], hints: Hints | None = None):
+        self.package, self.frameworks = package, package.frameworks
+        self.budget = Budget()
+        self.evaluator = Evaluator(package, self.budget)  # it keeps every arm of a choice
+        self.finder = Launches(self.evaluator)
+        self._setters, self._hints = setters, hints or {}
+        self._launches: dict[Frame, list[Launch]] = {}
+        self._arguments: dict[Launch, list[Spots]] = {}
+        self._apart: dict[Frame, Apart] = {}
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.package, self.budget, self._setters, "cuda")
+
+    @cached_property
+    def nearby(self) -> Placement:
+        return Placement(Evaluator(self.package, self.budget, reach=Reach.LOCAL), self.flow.current)
+
+    def launches(self, frame: Frame) -> list[Launch]:
+        """Those that are written in the frame's own scope, forwarded ones too."""
+        if frame not in self._launches:
+            found = self._launches[frame] = []
+            for call in frame.scope.calls:
+                launcher = (
+                    self._hints.get((frame.definition.unit, call.end)) if frame.is_general else None
+                )
+                if not launcher and self.finder.is_suspect(call, frame):
+                    self.budget.renew() if frame.is_general else None
+                    launcher = self.finder.launcher(call, frame)
+                found += [Launch(call, frame, launcher)] if launcher else []
+            if found and self.finder.is_device_code(frame):
+                found.clear()
+        return self._launches[frame]
+
+    def state(self, launch: Launch) -> State:
+        call, frame, launcher = launch
+        if launcher.is_deferred:
+            return (Situation(Current(Ambient(frame.definition.id._replace(name="<thread>")))),)
+        state = self.flow.at(call, frame)
+        inner = [each for run in self._wrapper_runs(call, frame) for each in self.below(run, 3)]
+        return joined(*(self.flow.at(*each[:2]) for each in inner)) if inner and state else state
+
+    def _wrapper_runs(self, call: Call, frame: Frame) -> Iterator[Frame]:
+        """A kernel's wrapper may hold the guard, in what its `[]` returns or in its `run`."""
+        evaluator = self.evaluator
+        for index in alternatives(call.func):
+            for each in self.finder.wrappers(index, frame) if isinstance(index, Index) else ():
+                runs = [
+                    evaluator.enter(f, call, frame)
+                    for f in evaluator.classes.attribute(each, "run")
+                ]
+                yield from evaluator.frames(call, frame) or filter(None, runs)
+
+    def below(self, frame: Frame, depth: int) -> Iterator[Launch]:
+        """The launches of this run, and of the calls that it makes on its own object."""
+        yield from self.launches(frame)
+        for call in frame.scope.calls if depth else ():
+            if isinstance(call.func, Attr) and last_name(call.func.base) == _first_name(frame):
+                for inner in self.evaluator.frames(call, frame):
+                    yield from self.below(inner, depth - 1)
+
+    @cached_property
+    def _through_helpers(self) -> Placement:
+        choose = Conditions(self.package, self.budget, "cuda", {}).choose_places
+        return Placement(
+            Evaluator(self.package, self.budget, choose, Reach.FUNCTIONS), self.flow.current
+        )
+
+    def places(self, arguments: list[Written]) -> list[Spots]:
+        """Other functions are read only if no tensor of the caller's settles the matter."""
+        found = [self.nearby.tensor(*each) for each in arguments]
+        is_settled = any(
+            each and all(s.is_sure and type(s.device) is Of for s in each) for each in found
+        )
+
+        def is_doubtful(spots: Spots) -> bool:
+            is_own = [not is_given(each.device) for each in spots if each.device != HOST]
+            is_mixed = any(is_own) and len(devices_of(spots)) > 1
+            return is_mixed or not (is_settled or all(each.is_sure for each in spots))
+
+        return [
+            self._through_helpers.tensor(*each) if is_doubtful(spots) else spots
+            for each, spots in zip(arguments, found, strict=True)
+        ]
+
+    def arguments(self, launch: Launch) -> list[Spots]:
+        """Where each of the launch's arguments is. One that holds several counts as several."""
+        if launch not in self._arguments:
+            call, frame, _ = launch
+            terms = [part for each in call.arguments for part in _spread(each)]
+            found = self.places([Written(each, frame) for each in terms])
+            if any(not is_given(spot.device) for spots in found for spot in spots):
+                scalars = self._scalars(launch)
+                found = [NOWHERE if t in scalars else s for t, s in zip(terms, found, strict=True)]
+            self._arguments[launch] = [
+                frozenset(s for s in each if s.device != CURRENT) for each in found
+            ]
+        return self._arguments[launch]
+
+    def _scalars(self, launch: Launch) -> set[Term]:
+        """The arguments that the kernel's own body shows to be no tensors."""
+        call, found = launch.call, set[Term]()
+        for kernel in self._bodies(bare(call.func), launch.frame):
+            module, unit = kernel.definition.module, kernel.definition.unit
+            whole = units.read_unit(module.source, module.units[unit], lambda _: False)
+            for scope in (each for each in whole if each.start == kernel.definition.scope.start):
+                scalars = evidence.scalars_of_kernel(scope)
+                given = {
+                    p.name: t for p, t in zip(scope.params, _until_star(call.args), strict=False)
+                }
+                given |= call.keywords
+                found |= {given[p.name] for p in scalars if p.name in given}
+        return found
+
+    def _bodies(self, term: Term, frame: Frame, depth: int = 6) -> Iterator[Function]:
+        for value in self.evaluator.values(term, frame) if depth else ():
+            if isinstance(value, Function):
+                yield value
+            elif isinstance(value, Derived) and isinstance(value.term, Index):
+                yield from self._bodies(value.term.base, value.frame, depth - 1)
+            elif isinstance(value, Derived) and isinstance(value.term, Call) and value.term.args:
+                yield from self._bodies(value.term.args[0], value.frame, depth - 1)
+
+    def tensors(self, launch: Launch) -> frozenset[Devices]:
+        return tensors_of([devices_of(each) for each in self.arguments(launch)])
+
+    def needs(self, launch: Launch) -> list[Need]:
+        """One for each situation that the launch may run in, met or not."""
+        tensors = self.tensors(launch)
+        currents = dict.fromkeys(each.current[:3] for each in self.state(launch))
+        return [
+            Need(frozenset([frozenset([device])]) if among in tensors else tensors, device, cause)
+            for device, cause, among in currents
+        ]
+
+    def is_met(self, need: Need, frame: Frame) -> bool:
+        return is_met(need, self.apart(frame) if isinstance(need.current, Of) else frozenset())
+
+    def apart(self, frame: Frame) -> Apart:
+        """A function's parameters share a device, unless it moves a tensor between two of them."""
+        if frame not in self._apart:
+            pairs = set[frozenset[Of]]()
+            for call in frame.scope.calls:
+                if (
+                    isinstance(call.func, Attr)
+                    and call.func.name in ("to", "cuda")
+                    and call.arguments
+                ):
+                    ends = [
+                        devices_of(self.nearby.tensor(t, frame)) for t in (call.func.base, call)
+                    ]
+                    roots = [[d for d in each if isinstance(d, Of)] for each in ends]
+                    pairs |= {frozenset((a, b)) for a in roots[0] for b in roots[1] if a != b}
+            self._apart[frame] = frozenset(pairs)
+        return self._apart[frame]
+
+    def stream_argument(self, launch: Launch) -> Term | None:
+        """A negative position counts from the end, since sizes before it are often spread."""
+        call, position = launch.call, self.frameworks.stream_argument(launch.launcher.maker)
+        if named := call.keywords.get("stream") or call.keywords.get("hStream"):
+            return named
+        if position is None or not -len(call.arguments) <= position < len(call.args):
+            return None
+        passed = call.args[:position] if position >= 0 else call.arguments[position:]
+        return None if any(map(is_starred, passed)) else call.arguments[position]
+
+    def streams(self, launch: Launch) -> list[Stream]:
+        """The stream that the launch names, or else those that have been entered."""
+        if named := self.stream_argument(launch):
+            return list(self.flow.streams.of(named, launch.frame))
+        return [each.current.stream for each in self.state(launch) if each.current.stream]
+
+
+def _first_name(frame: Frame) -> str:
+    home = frame if frame.definition.owner else frame.closure
+    return home.scope.params[0].name if home and home.scope.params else "super"
+
+
+def _spread(term: Term) -> list[Term]:
+    inner = bare(next(iter(term.parts()))) if is_starred(term) else bare(term)
+    return (
+        [p for each in inner.items for p in _spread(each)] if isinstance(inner, Items) else [term]
+    )
+
+
+def _until_star(args: list[Term]) -> list[Term]:
+    return args[: next((n for n, each in enumerate(args) if is_starred(each)), len(args))]

@@ -1,0 +1,147 @@
+"""The ways into one function: each call of it, with the state and the arguments there."""
+
+from collections.abc import Iterator
+
+from devguard.linter.devices.analysis import Analysis
+from devguard.linter.devices.model import ENGINE, Cause, Devices, Edge, Helper, Hop, Of, is_given
+from devguard.linter.devices.placement import devices_of
+from devguard.linter.semantic.references import Outlet
+from devguard.linter.semantic.uses import Follower, Use
+from devguard.linter.semantic.values import Derived, External, Frame, Written
+from devguard.linter.syntax.terms import Call, Items, Name, Param, With, spelling
+
+_MAX_WRAPPERS = 12
+
+
+def edges(
+    analysis: Analysis, frame: Frame, within: frozenset[str] | None, depth: int = 0
+) -> Iterator[Edge]:
+    """Lazily, into the function of this open frame. With `within`, only from those files."""
+    definition = frame.definition
+    if definition.scope.kind in ("top", "class"):
+        if frame.closure and not frame.closure.definition.is_module:
+            yield Edge(definition.module.path, 0, entry="runs when its class is made")
+        else:
+            yield Edge(definition.module.path, 0, entry="runs on import")
+        return
+    for use in Follower(analysis.evaluator, within).uses(frame):
+        if isinstance(use, Outlet):
+            yield Edge(use.path, use.row, entry=use.why)
+            continue
+        site, home = use.site, use.frame.definition
+        row = home.row(site.start) if isinstance(site, Call | With) else 0
+        edge = Edge(home.module.path, row, entry=use.why)
+        if use.kind == "call":
+            yield from _from_call(analysis, frame, use, edge, within, depth)
+        elif use.kind == "entry":
+            yield edge
+        else:  # the device of its arguments is made current
+            is_decorator = isinstance(site, Call) and site.is_decorator
+            cause = _decorator(site, use.frame) if isinstance(site, Call) else Cause(ENGINE)
+            given = frozenset([Of(definition.id, "")])
+            arguments = {each.name: given for each in definition.scope.params}
+            hop = Hop(definition.id, ((*given, cause),), arguments, is_decorator=is_decorator)  # type: ignore[arg-type]
+            is_engine = use.kind == "backward"
+            yield edge._replace(hops=(hop,), entry=ENGINE if is_engine else "is wrapped by a guard")
+
+
+def _from_call(
+    analysis: Analysis,
+    callee: Frame,
+    use: Use,
+    edge: Edge,
+    within: frozenset[str] | None,
+    depth: int,
+) -> Iterator[Edge]:
+    site, frame, root = use.site, use.frame, use.frame.root
+    assert site is not None
+    if analysis.finder.is_device_code(frame):
+        return
+    inner = None
+    if isinstance(site, Call) and use.term:
+        runs = analysis.evaluator.frames(site, frame)
+        inner = next((each for each in runs if each.definition is callee.definition), None)
+        if use.is_held and not inner and not _may_be_anything(analysis, site, frame):
+            return
+    state = analysis.flow.at(site, frame)
+    decorator = _decorator_call(root, callee)
+    states = dict.fromkeys(each.current[:2] for each in state)
+    if decorator:
+        named = _decorator(*decorator)
+        states = {
+            (d, c and c._replace(written=named.written, helper=named.helper)): None
+            for d, c in states
+        }
+    is_set = any(isinstance(device, Of) for device, _ in states)
+    hop = Hop(
+        callee.definition.id,
+        tuple(states),
+        _arguments(
+            analysis, callee, inner, site if isinstance(site, Call) and use.term else None, frame
+        ),
+        analysis.apart(root) if is_set else frozenset(),
+        decorator is not None,
+    )
+    files = {path for each in frame.chain() for path in analysis.flow.helper_files.get(each, ())}
+    edge = edge._replace(
+        hops=(hop,), helper_files=frozenset(files | {frame.definition.module.path})
+    )
+    if frame is not root and (top := frame.chain()[1].call):
+        edge = edge._replace(path=root.definition.module.path, row=root.definition.row(top.start))
+    if root.is_general:
+        yield edge._replace(caller=root.definition.id)
+    elif all(is_given(device) for device, _ in states) or depth == _MAX_WRAPPERS:
+        yield edge._replace(entry=f"is wrapped by `{root.definition.id.name}`")
+    else:  # a wrapper that leaves the device to its own callers
+        for outer in edges(analysis, root, within, depth + 1):
+            on_it = outer.helper_files | edge.helper_files
+            yield outer._replace(hops=(hop, *outer.hops), helper_files=on_it)
+
+
+def _may_be_anything(analysis: Analysis, call: Call, frame: Frame) -> bool:
+    values = analysis.evaluator.values(call.func, frame)
+    return not values or any(
+        (isinstance(each, Derived | External) and each.name.startswith("?"))
+        or (isinstance(each, Written) and isinstance(each.term, Param))
+        for each in values
+    )
+
+
+def _arguments(
+    analysis: Analysis, callee: Frame, inner: Frame | None, call: Call | None, frame: Frame
+) -> dict[str, Devices]:
+    """Where the call cannot be matched to the parameters, each may be any of its arguments."""
+    if inner:
+        given = {p.name: each for p, each in inner.arguments.items() if isinstance(each, Written)}
+        places = analysis.places(list(given.values()))
+        found = {name: devices_of(spots) for name, spots in zip(given, places, strict=True)}
+        # An object that the caller has just built round tensors of its own is where they are.
+        if made := getattr(inner.function.receiver, "made", None):
+            spots = analysis.nearby.tensor(Items("tuple", made.term.arguments), made.frame)
+            if made.frame is frame and any(each.made for each in spots):
+                found[callee.scope.params[0].name] = devices_of(spots)
+        return found
+    places = analysis.places([Written(each, frame) for each in call.arguments]) if call else []
+    anywhere = frozenset().union(*map(devices_of, places))
+    params = callee.scope.params[bool(callee.definition.owner) :]
+    return {each.name: anywhere for each in params} if anywhere else {}
+
+
+def _decorator_call(wrapper: Frame, callee: Frame) -> tuple[Call, Frame] | None:
+    """The decorator of the callee that made this wrapper, if one did."""
+    made = getattr(wrapper.function.receiver, "made", None)
+    homes = [made.frame] if made else [each for each in [wrapper.closure] if each]
+    while homes and homes[-1].call is None and (outer := homes[-1].closure):
+        homes.append(outer)
+    sites = [(each.call, each.caller) for home in homes for each in home.chain()]
+    for call, frame in [*sites, *([made] if made else [])]:
+        if isinstance(call, Call) and frame and call.is_decorator:
+            is_its = frame.definition.module is callee.definition.module
+            return (call, frame) if is_its or not callee.is_general else None
+    return None
+
+
+def _decorator(call: Call, frame: Frame) -> Cause:
+    is_named = call.is_decorator and isinstance(call.func, Name)
+    helper = Helper(frame.definition.module.path, spelling(call.func), None) if is_named else None
+    return Cause("@" * call.is_decorator + spelling(call.func), helper=helper)

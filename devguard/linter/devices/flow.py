@@ -1,0 +1,418 @@
+"""The one pass over a function's steps, which gives each call the state that it may run in."""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+from devguard.linter.devices.conditions import LIVE, NEVER, Conditions, identity
+from devguard.linter.devices.contexts import Contexts
+from devguard.linter.devices.model import Ambient, Cause, Devices
+from devguard.linter.devices.placement import Placement, devices_of
+from devguard.linter.devices.state import Current, Saved, Situation, State, joined
+from devguard.linter.devices.streams import Streams
+from devguard.linter.semantic.evaluator import Budget, Evaluator, Reach
+from devguard.linter.semantic.memo import with_inputs
+from devguard.linter.semantic.names import is_global
+from devguard.linter.semantic.package import Package
+from devguard.linter.semantic.values import Frame, Function, Suspended, Written, maker_of
+from devguard.linter.syntax import terms
+from devguard.linter.syntax.terms import (
+    Attr,
+    Call,
+    Define,
+    If,
+    Jump,
+    Loop,
+    Name,
+    Op,
+    Param,
+    Step,
+    Term,
+    Try,
+    With,
+    bare,
+    last_name,
+    spelling,
+)
+
+# How a block may end: "next", "break", "continue", "exhaust", "raise", or a `return`.
+# A `yield` is listed too, with the state in which it is reached.
+Ends = dict[str | Jump, State]
+STACK_METHODS = ("enter_context", "enter_async_context", "callback", "close")
+_MAX_FACTS = 3
+_MAX_ROUNDS = 8
+
+
+class Run(NamedTuple):
+    returned: State
+    raised: State
+    yielded: State
+
+
+class Trace:
+    def __init__(self, entry: State) -> None:
+        self.entry = entry
+        self.before: dict[Term, State] = {}
+        self.switches: list[Call] = []
+        self.run = Run(entry, (), entry)
+
+
+def _merge(into: Ends, more: Ends) -> Ends:
+    for kind, state in more.items():
+        known = into.get(kind)
+        into[kind] = joined(known, state) if known and known is not state else state
+    return into
+
+
+class Flow:
+    """`setters` are the words by which a call may change the device, or ask which is current."""
+
+    def __init__(self, package: Package, budget: Budget, setters: frozenset[str], backend: str):
+        self.conditions = Conditions(package, budget, backend, None)
+        self._assuming = cache(lambda facts: Conditions(package, budget, backend, dict(facts)))
+        self.evaluator = self.conditions.evaluator
+        placing = Evaluator(
+            package, budget, self.conditions.choose_places, Reach.FUNCTIONS, self.evaluator
+        )
+        self.placement = Placement(placing, self.current)
+        self.streams = Streams(self.evaluator, self.placement)
+        self.contexts = Contexts(self)
+        self._setters, self._roles = setters, package.frameworks.roles
+        self._traces: dict[Frame, Trace] = {}
+        self._is_still: dict[Frame, bool] = {}
+        self._done: dict[tuple[int, Frame, State], Ends] = {}
+        self.helper_files: dict[Frame, set[str]] = {}  # where what each one enters is defined
+
+    def trace(self, frame: Frame) -> Trace:
+        if frame not in self._traces:
+            entry: State = (Situation(Current(Ambient(frame.definition.id))),)
+            if frame.call and frame.caller:
+                entry = self.before(frame.call, frame.caller)
+            if frame not in self._traces:
+                self._traces[frame] = trace = Trace(entry)
+                trace.run = self.run(frame, entry)
+                self.placement.forget() if trace.before else None
+        return self._traces[frame]
+
+    def before(self, site: Term, frame: Frame) -> State:
+        trace = self.trace(frame)
+        return trace.before.get(site) or trace.entry
+
+    def current(self, call: Call, frame: Frame) -> Devices:
+        return frozenset([each.current.device for each in self.before(call, frame)])
+
+    def at(self, site: Call | With | Op, frame: Frame) -> State:
+        """Empty where a function that has a guard skips it because nothing can go wrong."""
+        state, trace = self.before(site, frame), self.trace(frame)
+        path = site.path if isinstance(site, Call | With) else ()
+        has_guard = any(
+            s.current.device != trace.entry[0].current.device
+            for t in trace.before.values()
+            for s in t
+        )
+        if has_guard and state == trace.entry and self.conditions.is_harmless(path, frame):
+            return ()
+        return state
+
+    def run(self, frame: Frame, state: State) -> Run:
+        trace = self._traces.setdefault(frame, Trace(state))
+        trace.entry = joined(trace.entry, state)
+        if self.is_still(frame):
+            return Run(state, state, state)
+        ends = self._block(frame.scope.steps, frame, state)
+        returned, yielded = (
+            self._most_likely({j: s for j, s in ends.items() if _is_jump(j, kind)}, frame)  # type: ignore[misc]
+            for kind in ("return", "yield")
+        )
+        return Run(returned, ends.get("raise", ()), yielded)
+
+    def _most_likely(self, states: dict[Jump, State], frame: Frame) -> State:
+        if len({frozenset(each.current for each in state) for state in states.values()}) > 1:
+            levels = {jump: self.conditions.level(jump.path, frame) for jump in states}
+            states = {j: each for j, each in states.items() if levels[j] == max(levels.values())}
+        return joined(*states.values())
+
+    def is_still(self, frame: Frame) -> bool:
+        """Whether nothing in it can change the state, as in most functions."""
+        if frame not in self._is_still:
+            self._is_still[frame] = True  # for a function that calls itself
+            self._is_still[frame] = not self._may_change(frame)
+        return self._is_still[frame]
+
+    def _may_enter(self, step: With, frame: Frame) -> bool:
+        found, files = with_inputs(lambda: self.contexts.may_switch(step.context, frame))
+        self.helper_files.setdefault(frame, set()).update(files)
+        return found
+
+    def _may_change(self, frame: Frame) -> bool:
+        scope = frame.scope
+        entered = [self._may_enter(each, frame) for each in scope.withs]
+        if any(entered) or any(self._may_switch(call, frame) for call in scope.calls):
+            return True
+        items = [each for each in scope.others if isinstance(each, Op) and each.name == terms.ITEM]
+        return any(self._generators(each.operands[0], frame) for each in items)
+
+    def _may_switch(self, call: Call, frame: Frame) -> bool:
+        func = bare(call.func)
+        if isinstance(func, Attr) or (isinstance(func, Name) and is_global(func, frame)):
+            return func.name in self._setters
+        if isinstance(func, Param):
+            return frame.call is not None
+        if isinstance(func, Define):
+            return not self.is_still(frame.nested(frame.definition.sibling(func.scope)))
+        if isinstance(func, Name):  # a variable of an enclosing function
+            found = [v for v in self.evaluator.values(func, frame) if isinstance(v, Function)]
+            return any(v.definition.scope.name in self._setters for v in found)
+        return not self._setters.isdisjoint(map(last_name, islice(terms.walk(func), 8)))
+
+    def _block(self, steps: list[Step], frame: Frame, state: State) -> Ends:
+        """Loops and `finally` come back to a block, most often with the same state."""
+        key = id(steps), frame, state
+        if key not in self._done:
+            self._done[key] = self._steps(steps, frame, state)
+        return self._done[key].copy()
+
+    def _steps(self, steps: list[Step], frame: Frame, state: State) -> Ends:
+        ends: Ends = {}
+        for step in steps:
+            found = _STEPS[type(step)](self, step, frame, state)
+            state = found.pop("next", ())
+            _merge(ends, found)
+            if not state:
+                return ends
+        return _merge(ends, {"next": state})
+
+    def _note(self, site: Term, frame: Frame, state: State) -> None:
+        before = self._traces[frame].before
+        before[site] = joined(before[site], state) if site in before else state
+
+    def _call(self, call: Call, frame: Frame, state: State) -> Ends:
+        self._note(call, frame, state)
+        for each in call.args:
+            if terms.is_starred(each):
+                self._note(each, frame, state)
+        raised: list[State] = []
+        after = self.after(call, frame, state, raised) if self._may_switch(call, frame) else None
+        if after is None:
+            return {"next": state, "raise": state}
+        if after != state:
+            self._traces[frame].switches.append(call)
+        return {"next": after, "raise": joined(*raised)} if any(raised) else {"next": after}
+
+    def after(
+        self, call: Call, frame: Frame, state: State, raised: list[State] | None = None
+    ) -> State | None:
+        """None for a call that has nothing to do with the current device or stream."""
+        contexts, func = self.contexts, bare(call.func)
+        if isinstance(func, Attr) and (found := self._of_context(func, call, frame, state)):
+            return found
+        roles = self.evaluator.roles(func, frame)
+        cause, by = Cause(spelling(call)), Written(call, frame)
+        if "push-device" in roles:
+            state = tuple(each.push(Saved("pushed", each.current)) for each in state)
+        if roles & {"set-device", "push-device"} and call.arguments:
+            return contexts.set_device(call.arguments[0], call, frame, state, cause, by)
+        if "pop-device" in roles:
+            return contexts.leave(("pushed",), frame, state)
+        if "set-stream" in roles and call.arguments:
+            return contexts.set_stream(call.arguments[0], frame, state, cause, by)
+        if roles & {"current-device", "current-stream", "default-stream", "new-stream"}:
+            return state
+        frames = [each for each in self.evaluator.frames(call, frame) if not each.scope.yields]
+        runs = [self.run(each, state) for each in frames if not each.scope.is_async]
+        if not any(each.returned != state or each.raised not in ((), state) for each in runs):
+            return None
+        if raised is not None:
+            raised += [each.raised for each in runs]
+        return joined(*(each.returned for each in runs)) or None
+
+    def _of_context(self, func: Attr, call: Call, frame: Frame, state: State) -> State | None:
+        """A context that is entered or left by hand, or by an `ExitStack`."""
+        if func.name == "__enter__":
+            return self.contexts.enter(func.base, frame, state)
+        if func.name not in ("__exit__", *STACK_METHODS):
+            return None
+        bases = self.evaluator.values(func.base, frame)
+        if func.name in ("__exit__", "close"):
+            return self.contexts.leave(bases, frame, state)
+        stack = next((b for b in bases if "exit-stacks" in self._roles(maker_of(b))), None)
+        if not call.args or not bases:
+            return None
+        if func.name != "callback":
+            return self.contexts.enter(call.args[0], frame, state, stack or bases[0])
+        later = Call(call.args[0], call.args[1:], call.keywords, [], call.start, call.end, (), None)
+        closer = Written(_CALLBACKS.setdefault(call, later), frame)
+        return tuple(each.push(Saved(stack, None, closer)) for each in state) if stack else None
+
+    def _jump(self, jump: Jump, frame: Frame, state: State) -> Ends:
+        if jump.kind == "yield":
+            self._note(jump.value, frame, state)
+            return {"next": state, "raise": state, jump: state}
+        if jump.kind != "return":
+            return {jump.kind: state}
+        self._note(bare(jump.value), frame, state) if isinstance(bare(jump.value), Op) else None
+        return {jump: state}
+
+    def _if(self, step: If, frame: Frame, state: State) -> Ends:
+        blocks = (step.otherwise, step.then)
+        entries = [self._taking(step.test, truth, frame, state) for truth in (False, True)]
+        sides = [
+            self._block(b, frame, e) if e else {} for b, e in zip(blocks, entries, strict=True)
+        ]
+        nexts = [side.pop("next", ()) for side in sides]
+        if "exhaust" in sides[0] and isinstance(bare(step.test), terms.Const):  # `while True:`
+            sides[0].clear()
+        if all(nexts) and {s[:2] for s in nexts[0]} != {s[:2] for s in nexts[1]}:
+            odds = self.conditions.odds(step.test, frame)
+            if odds[0] != odds[1]:
+                sides[odds[0] > odds[1]].clear()
+                nexts[odds[0] > odds[1]] = ()
+            elif step.test is not terms.OPAQUE:
+                nexts = [_knowing(each, step.test, bool(n), frame) for n, each in enumerate(nexts)]
+        ends = _merge(*sides)
+        return ends | {"next": joined(*nexts)} if any(nexts) else ends
+
+    def _taking(self, test: Term, truth: bool, frame: Frame, state: State) -> State:
+        """The situations in which the test may have this outcome, with what it then proves."""
+        if any(each.facts for each in state):
+            state = tuple(each for each in state if self._is_possible(test, truth, frame, each))
+        for known, other in self._equalities(test, truth, frame, 3):
+            was, now = (devices_of(self.placement.device(*each)) for each in (known, other))
+            cause = Cause(f"a test of `{spelling(other.term)}`")
+            if len(now) == 1 and not isinstance(device := next(iter(now)), Ambient):
+                state = joined(
+                    each.change(device=device, cause=cause)
+                    if isinstance(each.current.device, Ambient) and was == {each.current.device}
+                    else each
+                    for each in state
+                )
+        return state
+
+    def _is_possible(self, test: Term, truth: bool, frame: Frame, situation: Situation) -> bool:
+        if self._assuming(situation.facts).odds(test, frame)[truth] is not NEVER:
+            return True
+        return self._assuming(frozenset()).odds(test, frame)[truth] is NEVER  # dead code is checked
+
+    def _equalities(
+        self, test: Term, truth: bool, frame: Frame, depth: int
+    ) -> Iterator[tuple[Written, Written]]:
+        """A read of the current device, and what this outcome proves it equal to."""
+        for term, outcome in terms.holds((terms.Test(test, truth),)):
+            if isinstance(term, Call) and depth and self._may_ask(term, frame):
+                if len(values := self.evaluator.values(term, frame)) == 1:
+                    inner = [each for each in values if isinstance(each, Written)]
+                    yield from (
+                        e for v in inner for e in self._equalities(v[0], outcome, v[1], depth - 1)
+                    )
+            elif isinstance(term, Op) and term.name == ("Equal" if outcome else "NotEqual"):
+                for known, other in (term.operands, term.operands[::-1]):
+                    names = (last_name(t.func) for t in terms.walk(known) if isinstance(t, Call))
+                    is_read = not self._setters.isdisjoint(names) or _is_plain_call(bare(known))
+                    if is_read and self.conditions.kinds(known, frame) == {"current"}:
+                        yield Written(known, frame), Written(other, frame)
+
+    def _may_ask(self, call: Call, frame: Frame) -> bool:
+        """Whether it may be a test, written in this file, of which device is current."""
+        module, words = frame.definition.module, self.evaluator.frameworks.words("current-device")
+        units = module.candidates(call.func.name) if isinstance(call.func, Name) else ()
+        return any(unit in module.mentions(word) for unit in units for word in words)
+
+    def _loop(self, loop: Loop, frame: Frame, state: State) -> Ends:
+        known = frozenset().union(*(each.facts for each in state))
+        start, ends, held = state, Ends(), self._generators(loop.over, frame)
+        for _ in range(_MAX_ROUNDS):
+            if loop.over:
+                for user in frame.scope.users.get(loop.over, ()):
+                    self._note(user, frame, state) if isinstance(user, Op) else None
+            inside = self.contexts.enter(loop.over, frame, state) if held and loop.over else state
+            ends = self._block(loop.body, frame, inside)
+            again = joined(ends.pop("next", ()), ends.pop("continue", ()))
+            again = self.contexts.leave(held, frame, again)
+            # A condition may come out otherwise in the next round.
+            again = joined(state, (each._replace(facts=each.facts & known) for each in again))
+            if again == state:
+                break
+            state = again
+            self.placement.forget()
+        exhausted = ends.pop("exhaust", ()) if loop.over is None else state
+        broken = self.contexts.leave(held, frame, ends.pop("break", ()))
+        if broken and broken != start and self.conditions.odds(loop.found, frame)[False] < LIVE:
+            exhausted = ()
+        _merge(ends, self._block(loop.otherwise, frame, exhausted) if exhausted else {})
+        return _merge(ends, {"next": broken} if broken else {})
+
+    def _generators(self, over: Term | None, frame: Frame) -> tuple[Suspended, ...]:
+        """A generator that yields inside a guard lends its device to the loop's body."""
+        call = over and bare(over)
+        is_plain = isinstance(call, Call) and (
+            isinstance(call.func, Name) or isinstance(bare(getattr(call.func, "base", call)), Name)
+        )
+        values = (
+            self.evaluator.values(call.func, frame) if isinstance(call, Call) and is_plain else ()
+        )
+        if not over or not any(
+            isinstance(v, Function) and v.definition.scope.yields for v in values
+        ):
+            return ()
+        found = self.evaluator.values(over, frame)
+        return tuple(v for v in found if isinstance(v, Suspended) and not self.is_still(v.frame))
+
+    def _with(self, step: With, frame: Frame, state: State) -> Ends:
+        self._note(step, frame, state)
+        inside = self.contexts.enter(step.context, frame, state)
+        keys = self.evaluator.values(step.context, frame)
+        ends = self._block(step.body, frame, inside)
+        ends = {
+            k: s if _is_jump(k, "yield") else self.contexts.leave(keys, frame, s)
+            for k, s in ends.items()
+        }
+        if "raise" in ends and any("suppressors" in self._roles(maker_of(each)) for each in keys):
+            _merge(ends, {"next": ends["raise"]})
+        return ends
+
+    def _try(self, step: Try, frame: Frame, state: State) -> Ends:
+        ends = self._block(step.body, frame, state)
+        done, failed = ends.pop("next", ()), ends.get("raise") or state
+        _merge(ends, self._block(step.otherwise, frame, done) if done else {})
+        for handler in step.handlers:
+            _merge(ends, self._block(handler, frame, failed))
+        found: Ends = {}
+        for kind, each in ends.items():
+            after = (
+                {"next": each} if _is_jump(kind, "yield") else self._block(step.final, frame, each)
+            )
+            _merge(found, {kind: after.pop("next")} if "next" in after else {})
+            after.pop("raise", None)  # a restore need not expect the clean-up before it to fail
+            _merge(found, after)
+        return found
+
+
+def _is_jump(end: str | Jump, kind: str) -> bool:
+    return isinstance(end, Jump) and end.kind == kind
+
+
+def _is_plain_call(term: Term) -> bool:
+    """Such as a project's own name for `current_device()`."""
+    return isinstance(term, Call) and isinstance(term.func, Name) and not term.arguments
+
+
+def _knowing(state: State, test: Term, truth: bool, frame: Frame) -> State:
+    facts = [
+        (identity(t, frame), outcome) for t, outcome in terms.holds((terms.Test(test, truth),))
+    ]
+    return tuple(
+        each._replace(facts=each.facts.union(facts)) if len(each.facts) < _MAX_FACTS else each
+        for each in state
+    )
+
+
+_CALLBACKS: dict[Call, Call] = {}
+_STEPS = {
+    Call: Flow._call,
+    Jump: Flow._jump,
+    If: Flow._if,
+    Loop: Flow._loop,
+    With: Flow._with,
+    Try: Flow._try,
+}

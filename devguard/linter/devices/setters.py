@@ -1,0 +1,60 @@
+"""Finds the project's functions that leave another device current for their caller.
+
+The flow pass reads a callee only if it is called by one of their names.
+"""
+
+from devguard.linter.devices.analysis import Analysis
+from devguard.linter.devices.flow import STACK_METHODS
+from devguard.linter.devices.model import Fixed, Of
+from devguard.linter.semantic.modules import Module
+from devguard.linter.semantic.package import Package
+from devguard.linter.semantic.values import Frame, open_frame
+from devguard.linter.syntax import search
+
+SETTING = ("set-device", "push-device", "pop-device")
+ENTERING = ("__enter__", *STACK_METHODS[:2])
+
+
+def built_in(package: Package) -> frozenset[str]:
+    """What the flow pass must look at, whatever the project defines."""
+    words = package.frameworks.words(*SETTING, "set-stream", "current-device")
+    return words | {"__enter__", "__exit__", *STACK_METHODS}
+
+
+def setters_in(
+    package: Package, module: Module, words: frozenset[str]
+) -> tuple[set[str], set[str]]:
+    """The file's setters that use these words, and those of them whose callers may be setters."""
+    found, passed_on = set[str](), set[str]()
+    queue, guards = sorted(words), package.frameworks.words("guards", "tensor-guards", "any-guards")
+    for word in queue:
+        more = set(search.aliases(module.source, word))
+        passed_on |= more
+        known = built_in(package) | {*queue} | more
+        for unit in module.mentions(word):
+            if word in ENTERING and not any(
+                unit in module.mentions(g) and module.holds(unit, g + "(") for g in guards
+            ):
+                continue
+            for frame in map(open_frame, module.definitions(unit)):
+                if reach := _reach(Analysis(package, known), frame):
+                    more.add(frame.scope.name)
+                    passed_on.update([frame.scope.name] * (reach == "package"))
+        queue += sorted(more - {*queue})
+        found |= more
+    return found, passed_on
+
+
+def _reach(analysis: Analysis, frame: Frame) -> str:
+    """Start-up code chooses a device of its own. A helper sets the one that it is given."""
+    if frame.scope.kind != "def" or frame.scope.name.startswith("__") or frame.scope.yields:
+        return ""
+    left = [each.current for each in analysis.flow.trace(frame).run.returned]
+    entered = [
+        s.current for s in analysis.flow.trace(frame).run.returned if s.saved and s.current.cause
+    ]
+    devices = [each.device for each in left if each.device_set_by or each in entered]
+    own = [each.name for each in frame.scope.params[bool(frame.definition.owner) :]]
+    if any(isinstance(d, Fixed) or (isinstance(d, Of) and d.root in own) for d in devices):
+        return "package" if not frame.definition.owner else "file"
+    return "file" if devices else ""

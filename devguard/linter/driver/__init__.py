@@ -1,0 +1,1 @@
+"""A run, from the named files to their findings."""

@@ -1,0 +1,196 @@
+"""Finds the files to check, and the package that each belongs to."""
+
+import os
+import re
+from contextlib import suppress
+from glob import escape, iglob
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from devguard.linter.driver.config import Configs
+from devguard.linter.findings import Problem
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+_TOOL_FOLDERS = {
+    *(".bzr", ".direnv", ".eggs", ".git", ".hg", ".ipynb_checkpoints", ".mypy_cache", ".nox"),
+    *(".pants.d", ".pyenv", ".pytest_cache", ".ruff_cache", ".svn", ".tox", ".venv", "venv"),
+    *("__pycache__", "__pypackages__", "_build", "buck-out", "dist", "node_modules"),
+    "site-packages",
+}
+_FILES_SAMPLED = 200
+_PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
+# Each .gitignore's folder and patterns, nearest first.
+Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
+
+
+def ancestors(folder: str) -> list[str]:
+    """The folder and those above it, nearest first."""
+    found = [folder]
+    while (parent := os.path.dirname(found[-1])) != found[-1]:
+        found.append(parent)
+    return found
+
+
+class Files:
+    def __init__(self, configs: Configs) -> None:
+        self.problems: list[Problem] = []
+        self._configs = configs
+        self._listings: dict[str, tuple[list[str], list[str]]] = {}
+        self._ignores: dict[str, Ignores] = {}
+        self._namespaces: dict[str, bool] = {}
+        self._tops: dict[str, str | None] = {}
+
+    def named(self, paths: list[str]) -> list[str]:
+        """The files to report on."""
+        found: dict[str, None] = {}
+        for path in map(os.path.abspath, paths):
+            config = self._configs.of(path if os.path.isdir(path) else os.path.dirname(path))
+            if not os.path.exists(path):
+                self.problems.append(Problem(path, "no such file or directory"))
+            elif config.force_exclude and config.excludes(path):
+                continue
+            elif os.path.isdir(path):
+                # A folder that is asked for by name is checked, even if a pattern covers it.
+                files, asked = self.walk(path), config.excludes(path)
+                kept = (
+                    f
+                    for f in files
+                    if asked or not self._configs.of(f.rpartition(os.sep)[0]).excludes(f)
+                )
+                found.update(dict.fromkeys(kept))
+            else:
+                found[path] = None
+        return list(found)
+
+    def walk(self, top: str) -> list[str]:
+        found, folders = [], [top]
+        for folder in folders:
+            files, below = self.listing(folder)
+            found += files
+            folders += below
+        return found
+
+    def listing(self, folder: str) -> tuple[list[str], list[str]]:
+        """A folder's Python files and subfolders. Links to folders are not followed."""
+        if folder not in self._listings:
+            files, folders = self._listings[folder] = [], []
+            try:
+                entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+            except OSError as error:
+                entries = []
+                self.problems.append(Problem(folder, f"cannot read: {error.strerror}"))
+            ignores = self._ignores_in(folder)
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    if not _is_tool_folder(entry) and not _ignored(entry.path + "/", ignores):
+                        folders.append(entry.path)
+                elif _is_python(entry) and not _ignored(entry.path, ignores):
+                    files.append(entry.path)
+        return self._listings[folder]
+
+    def _ignores_in(self, folder: str) -> Ignores:
+        if folder not in self._ignores:
+            parent = os.path.dirname(folder)
+            is_top = parent == folder or os.path.exists(os.path.join(folder, ".git"))
+            outer = () if is_top else self._ignores_in(parent)
+            if _ignored(folder + "/", outer):
+                outer = ()  # only reached when named, and then its files are wanted
+            for name in (".git/info/exclude",) * is_top + (".gitignore",):
+                with suppress(OSError), open(os.path.join(folder, name), "rb") as file:
+                    outer = (*_patterns(folder, file.read()), *outer)
+            self._ignores[folder] = outer if self._configs.of(folder).respect_gitignore else ()
+        return self._ignores[folder]
+
+    def top(self, folder: str) -> str | None:
+        """The outermost package round the folder, or None if it just holds scripts."""
+        if folder not in self._tops:
+            parent, name = os.path.split(folder)
+            is_project = parent == folder or _is_project(folder)
+            outer = None if is_project else self.top(parent)
+            if outer and name in _TOOL_FOLDERS and not _has_init(folder):
+                outer = None
+            self._tops[folder] = outer or (folder if _has_init(folder) else None)
+        return self._tops[folder]
+
+    def package(self, folder: str) -> tuple[str, bool]:
+        """The folder whose files count together with this one's, and whether its subfolders do."""
+        top = self.top(folder)
+        for candidate in ancestors(top or folder)[bool(top) : 4]:
+            if _is_project(candidate) or not os.path.basename(candidate).isidentifier():
+                break
+            if self._is_namespace(candidate):
+                top = candidate
+        return top or folder, bool(top)
+
+    def _is_namespace(self, folder: str) -> bool:
+        if folder not in self._namespaces:
+            self._namespaces[folder] = _is_imported_as_package(folder)
+        return self._namespaces[folder]
+
+    def roots(self, top: str, is_package: bool) -> list[str]:
+        """Where absolute imports are looked for."""
+        found = ancestors(os.path.dirname(top) if is_package else top)
+        project = next((n for n, folder in enumerate(found) if _is_project(folder)), 0)
+        return [*found[: project + 1], os.path.join(found[project], "src")]
+
+
+def project_file(folder: str) -> str | None:
+    paths = (os.path.join(each, "pyproject.toml") for each in ancestors(folder))
+    return next(filter(os.path.isfile, paths), None)
+
+
+def _is_project(folder: str) -> bool:
+    marks = _PROJECT_MARKS if not _has_init(folder) else ("pyproject.toml", ".git")
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in marks)
+
+
+def _has_init(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, "__init__.py"))
+
+
+def _is_python(entry: os.DirEntry[str]) -> bool:
+    """`isfile` is slower, but follows links without failing on a loop."""
+    if not entry.name.endswith(".py"):
+        return False
+    return entry.is_file(follow_symlinks=False) or os.path.isfile(entry)
+
+
+def _is_tool_folder(entry: os.DirEntry[str]) -> bool:
+    return entry.name in _TOOL_FOLDERS and not _has_init(entry.path)
+
+
+def _is_imported_as_package(folder: str) -> bool:
+    """Whether code in a folder without `__init__.py` imports it, by name or relatively."""
+    name = re.escape(os.fsencode(os.path.basename(folder)))
+    for depth in range(1, 4):
+        imports = re.compile(rb"(?:from|import) +(?:%s\b|\.{%d}[\w ])" % (name, depth))
+        files = iglob(os.path.join(escape(folder), *["*"] * (depth - 1), "*.py"))
+        if any(_holds(imports, file) for file in islice(files, _FILES_SAMPLED)):
+            return True
+    return False
+
+
+def _holds(pattern: re.Pattern[bytes], path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        head = file.read(8192)
+        return any(head.rfind(b"\n", 0, m.start()) + 1 == m.start() for m in pattern.finditer(head))
+    return False
+
+
+def _patterns(folder: str, data: bytes) -> Ignores:
+    lines = data.decode("utf-8-sig", "surrogateescape").splitlines()
+    if not any(line.strip() and not line.startswith("#") for line in lines):
+        return ()
+    from pathspec import GitIgnoreSpec
+
+    return ((folder, GitIgnoreSpec.from_lines(lines)),)
+
+
+def _ignored(path: str, ignores: Ignores) -> bool:
+    for folder, patterns in ignores:
+        verdict = patterns.check_file(path[len(folder) + 1 :]).include
+        if verdict is not None:
+            return verdict
+    return False

@@ -1,0 +1,119 @@
+"""Takes one package's verdicts, and keeps the findings that the user asked for."""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from devguard.linter.driver.config import Config, Configs
+from devguard.linter.driver.project import Project
+from devguard.linter.driver.records import Checked, Pending
+from devguard.linter.driver.suppressions import Suppressions
+from devguard.linter.driver.through import Through
+from devguard.linter.findings import Finding, Listed, Problem
+
+if TYPE_CHECKING:
+    from devguard.linter.fix.guard_choice import FixContext
+
+
+class Run:
+    def __init__(self, project: Project, named: set[str], configs: Configs) -> None:
+        self.project = project
+        self.named = named
+        self._configs = configs
+        self._codes: dict[str, set[str]] = {}
+        folders = {project.folder_of(path) for path in project.records}
+        strict = frozenset(each for each in folders if configs.of(each).strict)
+        self._checked: Checked = project.ask("checked", strict)
+        self._verdicts = self._checked.verdicts
+        self._comments = {
+            p: Suppressions(p, v.comments) for p, v in self._verdicts.items() if v.comments
+        }
+
+    def _config(self, path: str) -> Config:
+        return self._configs.of(os.path.dirname(path))
+
+    def findings(self, with_entry_points: bool = False) -> list[Finding]:
+        found: list[Finding] = []
+        for verdicts in self._verdicts.values():
+            found += [
+                r.finding for r in verdicts.launches if r.finding and self._is_shown(r.finding)
+            ]
+            found += [each for each in verdicts.findings if each.path in self.named]
+        once = {finding.order: finding for finding in reversed(found)}
+        kept = [finding for finding in once.values() if not self._silenced(finding)]
+        for path, comments in self._comments.items():
+            is_whole = path in self.named and not self._verdicts[path].errors
+            if is_whole and "DG008" in self._enabled(path):
+                kept += comments.unused(self._enabled(path))
+        return self._with_entry_points(kept) if with_entry_points else kept
+
+    def _pending(self, finding: Finding) -> Pending:
+        path = finding.path
+        every: list[Pending] = self.project.ask("summary", path, self._checked.hints[path]).pending
+        return next(
+            p for p in every if p.finding.span == finding.span and p.finding.code == "DG001"
+        )
+
+    def _is_shown(self, finding: Finding) -> bool:
+        """Whether the launch, or a call or would-be guard on a way to it, is in a named file."""
+        if finding.path in self.named:
+            return True
+        if not finding.way or not self._through.is_below(finding.function):
+            return False
+        is_wanted = not self._config(finding.path).excludes(finding.path)
+        return is_wanted and self._through.is_on_a_way(self._pending(finding))
+
+    @cached_property
+    def _through(self) -> Through:
+        return Through(self.project, self.named)
+
+    def _with_entry_points(self, findings: list[Finding]) -> list[Finding]:
+        ways = self.project.ways()
+
+        def entry_points(finding: Finding) -> Finding:
+            launch = self._pending(finding)
+            return finding._replace(
+                entry_points=(*ways.entry_points(launch.function, launch.needs or ()),)
+            )
+
+        self.project.on_all_cores([each for each in findings if each.way], entry_points)
+        return [entry_points(each) if each.way else each for each in findings]
+
+    def _enabled(self, path: str) -> set[str]:
+        if path not in self._codes:
+            self._codes[path] = self._config(path).codes_for(path)
+        return self._codes[path]
+
+    def _silenced(self, finding: Finding) -> str:
+        """What keeps the finding from being reported, if anything."""
+        path, config = finding.path, self._config(finding.path)
+        if path in self._comments and self._comments[path].silences(finding.code, finding.span):
+            return "a comment"
+        if finding.needs_two_gpus and config.matches(path, config.device_set_by_caller):
+            return "`device-set-by-caller`"
+        return "" if finding.code in self._enabled(path) else "the rule selection"
+
+    def listed(self) -> Iterator[Listed]:
+        for path in self.named & self._verdicts.keys():
+            for row in self._verdicts[path].launches:
+                by = row.finding and self._silenced(row.finding)
+                yield row._replace(verdict="suppressed", reason=f"by {by}") if by else row
+
+    def problems(self) -> Iterator[Problem]:
+        errors = [(path, *e) for path in self.named if (e := self.project.records[path].error)]
+        errors += [each for verdicts in self._verdicts.values() for each in verdicts.errors]
+        first = {each[0]: each for each in reversed(errors) if each[0] in self.named}
+        return (Problem(*each) for each in first.values())
+
+    def fix_context(self) -> "FixContext":
+        from devguard.linter.driver.config import read_toml
+        from devguard.linter.driver.discovery import project_file
+        from devguard.linter.fix.guard_choice import FixContext
+
+        package = self.project.package
+        file = project_file(package.top)
+        needs = read_toml(file).get("project", {}).get("dependencies", []) if file else []
+        helpers = [helper for each in self._verdicts.values() for helper in each.helpers]
+        fix_guard = self._configs.of(package.top).fix_guard
+        return FixContext(package, self.project.setters, fix_guard, [*map(str, needs)], helpers)

@@ -1,0 +1,40 @@
+"""Replaces a file's contents all at once, or not at all."""
+
+import os
+import stat
+from contextlib import suppress
+
+from devguard.linter.errors import SourceError
+
+
+def replace_file(path: str, data: bytes, expected: bytes | None = None) -> None:
+    """Keeps the mode, the owner and any symlink. With `expected`, the file must still hold that."""
+    target = os.path.realpath(path)
+    draft = os.path.join(os.path.dirname(target), f".devguard-{os.getpid()}.tmp")
+    try:
+        status = os.stat(target) if expected is not None or os.path.exists(target) else None
+        if status and not (status.st_mode & stat.S_IWUSR and os.access(target, os.W_OK)):
+            raise SourceError("cannot write: the file is read-only")
+        with open(draft, "xb") as file:
+            if status:
+                _copy_permissions(status, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if expected is not None:
+            with open(target, "rb") as current:
+                if current.read() != expected:
+                    raise SourceError("not fixed: it changed while it was being checked")
+        os.replace(draft, target)
+    except OSError as error:
+        raise SourceError(f"cannot write: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+def _copy_permissions(status: os.stat_result, path: str) -> None:
+    if hasattr(os, "chown"):
+        with suppress(PermissionError):  # only root may give a file away
+            os.chown(path, status.st_uid, status.st_gid)
+    os.chmod(path, stat.S_IMODE(status.st_mode))

@@ -1,0 +1,1 @@
+"""What names and expressions mean, across modules, and where a value goes."""

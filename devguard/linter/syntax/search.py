@@ -1,0 +1,162 @@
+"""Searches text for where something may be. A search may find too much, but never too little."""
+
+import re
+from collections.abc import Iterator
+
+from devguard.linter.syntax.source import WORD, Source
+
+SUPPRESSION = "devguard:"
+_GAP = r"(?:[\s\\]|#[^\n]*\n)*"
+_ATTRIBUTE = re.compile(r"\.[ \t]*(\w+)")
+_IMPORTED = re.compile(r"import\b(?:[ \t\\\n]*\((?:[^)#]+|#.*\n)*|(?:.*\\\n)*.*)")
+_INDEXED_CALL = re.compile(rf"\](?=[\s\\#()]){_GAP}(?:\){_GAP})*\(")
+_STORE = re.compile(r"(?:\]|\.\w+[ \t]*(?::[^=\n]*)?)[ \t]*=(?!=)")
+# Apart, since a pattern that starts with a literal is searched for many times faster.
+_DEVICE_ARGUMENT = re.compile(r"device(?<!\.device)[ \t]*=(?!=)")
+_LIKE = re.compile(r"_like\b")
+_MOVE = re.compile(r"\.(?:new_|(?:to|cuda|xpu|npu)[ \t]*\()")
+_PUNCTUATION = re.compile(r"[()\n]|=(?<![=!<>]=)(?!=)")
+
+
+def words_of(text: str) -> tuple[set[str], set[str]]:
+    """What the text imports, and the attributes that it reads."""
+    clauses = " ".join(_IMPORTED.findall(text))
+    return {*WORD.findall(clauses), *"*" * ("*" in clauses)}, {*_ATTRIBUTE.findall(text)}
+
+
+def indexed_calls(text: str) -> Iterator[int]:
+    """Each `a[b](`."""
+    return (found.start() for found in _INDEXED_CALL.finditer(text))
+
+
+def placements(text: str) -> Iterator[int]:
+    """Each `device=`, `_like(`, `.new_`, `.to(`, `.cuda(` and `](`."""
+    yield from (found.start() for found in _DEVICE_ARGUMENT.finditer(text))
+    yield from (found.start() for found in _LIKE.finditer(text))
+    yield from (found.start() for found in _MOVE.finditer(text))
+    yield from indexed_calls(text)
+
+
+def stored_into(source: Source, start: int, end: int) -> Iterator[tuple[str, bool]]:
+    """`a` for each `a.b =`, and with True for each `a[b][c] =`."""
+    text = source.parens
+    for found in _STORE.finditer(source.masked, start, end):
+        at = found.start() + (found[0][0] == "]")
+        while found[0][0] == "]" and at > start and text[at - 1] == ")":
+            depth, at = -1, at - 1
+            while depth and at > start:
+                at, last = max(text.rfind("(", start, at), start), at
+                depth += source.depth(at, last)
+        annotated, colon, _ = text[text.rfind("\n", 0, at) + 1 : at].partition(":")
+        name = annotated.replace(".", "").replace(",", " ").replace("(", " ").split()[-1:]
+        if not (colon and name and name[0].isidentifier() and not _is_header(annotated)):
+            yield before(source, at), found[0][0] == "]"
+
+
+def _is_header(text: str) -> bool:
+    return text.split()[0] in (
+        "if",
+        "elif",
+        "else",
+        "try",
+        "except",
+        "for",
+        "while",
+        "with",
+        "case",
+    )
+
+
+def is_probed(source: Source, word: str, start: int, end: int) -> bool:
+    """Whether the code may ask this container if it has a key."""
+    code = source.masked[start:end]
+    if word == "get" or "KeyError" in code or "LookupError" in code:
+        return True
+    for at in source.occurrences(word, start, end) if word.isidentifier() else ():
+        earlier = source.masked[max(at - 400, start) : at + 1].replace("(", " ").split()
+        following = after(source, at + len(word))
+        if following.startswith("["):
+            following = after(source, source.closing(at + len(word)))
+        if (
+            earlier[-2:-1] == ["in"]
+            or earlier[-1][0] == "."
+            or following.startswith((".get", "is"))
+        ):
+            return True
+    return False
+
+
+def before(source: Source, at: int) -> str:
+    """The word or the sign that precedes this offset."""
+    text = source.masked[max(at - 400, 0) : at].rstrip()
+    return WORD.findall(text[-80:])[-1] if text[-1:].isalnum() or text[-1:] == "_" else text[-1:]
+
+
+def after(source: Source, at: int) -> str:
+    """The code that follows this offset, as far as a few tokens."""
+    return "".join(source.masked[at : at + 400].split(None, 3)[:3])
+
+
+def may_be_target(source: Source, at: int) -> bool:
+    """Whether the word at this offset may stand left of an `=`."""
+    text = source.parens
+    while found := _PUNCTUATION.search(text, at):
+        sign, at = found[0], found.end()
+        if sign == "(":
+            at = source.closing(found.start())
+        elif sign == ")":
+            return after(source, at).startswith(("=", ","))
+        elif sign == "=" or before(source, at) != ",":
+            return sign == "=" or after(source, at).startswith(")=")
+    return False
+
+
+def may_bind(source: Source, at: int) -> bool:
+    """Whether the word at this offset may be given a value there. Imports are not told apart."""
+    previous = before(source, at)
+    if previous in ("def", "class", "as"):
+        return True
+    line = source.masked[source.masked.rfind("\n", 0, at) + 1 : at]
+    return "for" in line.split() or may_be_target(source, at)
+
+
+def may_be_entered(source: Source, at: int) -> bool:
+    """Whether the word at this offset may be part of a decorator or of what `with` enters."""
+    masked = source.masked
+    start = masked.rfind("\n", 0, at) + 1
+    while start and before(source, start) in ("(", ",", "else", "if"):
+        start = masked.rfind("\n", 0, start - 1) + 1
+    return (
+        masked[start:at].lstrip().startswith(("with", "@", "async")) or "enter" in masked[start:at]
+    )
+
+
+def is_launched_or_imported(source: Source, at: int, word: str) -> bool:
+    """Whether the word at this offset is `word[...](`, or is imported under its own name."""
+    end = at + len(word)
+    following = after(source, end)
+    if following.startswith("["):
+        return after(source, source.closing(end)).startswith("(")
+    opener = source.masked.rfind("import", 0, at)
+    between = source.masked[opener:at]
+    is_listed = opener >= 0 and (between.count("(") > between.count(")") or "\n" not in between)
+    return is_listed and "=" not in between and source.masked[end : end + 9].split()[:1] != ["as"]
+
+
+def aliases(source: Source, word: str) -> Iterator[str]:
+    """`a` for each `word as a` and `a = b.word`."""
+    for at in source.occurrences(word):
+        rest = source.masked[at + len(word) : at + 400].split(None, 2)
+        if rest[:1] == ["as"]:
+            yield from WORD.findall(rest[1])[:1]
+        elif source.masked[at + len(word) : at + 400].lstrip(" ")[:1] in ("\n", ")", ""):
+            head, sign, tail = source.masked[max(at - 400, 0) : at].rpartition("=")
+            if (
+                sign
+                and not source.depth(
+                    max(at - len(head.rpartition("\n")[2] + tail) - 1, 0), at - len(tail)
+                )
+                and head[-1:] not in ("", "=", "!", "<", ">")
+                and "".join(tail.split()).lstrip("(").replace(".", "_").isidentifier()
+            ):
+                yield from WORD.findall(head.rpartition("\n")[2].partition(":")[0])[-1:]
