@@ -23,6 +23,7 @@ from devguard.fp8.prefetch import prefetch
 def multiply(ring, work, results, GROUP: gl.constexpr, BLOCK_N: gl.constexpr, BY_ROW: gl.constexpr):
     """Computes up to 64 rows of each tile."""
     ROWS: gl.constexpr = ring.a_scales.shape[1]
+    GROUPS: gl.constexpr = per_slot(ring.a, ring.full)
     WIDTH: gl.constexpr = min(ring.b.shape[1], 128)
     WIDE: gl.constexpr = ring.b.shape[1] > 128
     LEFT: gl.constexpr = WIDTH if ROWS < 64 else ROWS
@@ -40,8 +41,9 @@ def multiply(ring, work, results, GROUP: gl.constexpr, BLOCK_N: gl.constexpr, BY
         zeros = gl.zeros([LEFT, RIGHT], gl.float32, MMA)
         total, second_total = zeros, zeros
         start = job.first
-        # These rows may all lie past the end of a group.
-        if GROUP > 0 and job.a_row + GROUP * 64 >= job.bottom:
+        # If none of these rows is the job's, the slots must still be passed on.
+        row = job.a_row + GROUP * 64
+        if GROUPS > 1 and (row >= job.bottom) | (row + 64 <= job.top):
             for block in range(job.first, job.last):
                 mbarrier.wait(ring.full.index(slot), lap)
                 _release_previous(ring, slot, block > job.first)
@@ -49,7 +51,7 @@ def multiply(ring, work, results, GROUP: gl.constexpr, BLOCK_N: gl.constexpr, BY
             start = job.last
         scales, second_scales = scale_index(work, job, 0), scale_index(work, job, 1)
 
-        if per_slot(ring.a, ring.full) < 3 and not WIDE:
+        if GROUPS < 3 and not WIDE:
             # There are registers for two products, so scale one while the other is computed.
             for block in range(start, job.last - 1, 2):
                 mbarrier.wait(ring.full.index(slot), lap)
@@ -110,14 +112,11 @@ def _scale(
 ):
     """A's scales times B's, whose type is SCALE and whose place among all of B's is `index`."""
     AXIS: gl.constexpr = 0 if ring.a.shape[1] < 64 else 1
-    scale = ring.a_scales.index(slot * per_slot(ring.a, ring.full) + GROUP).load(
-        gl.SliceLayout(AXIS, MMA)
-    )
+    ROWS: gl.constexpr = gl.SliceLayout(AXIS, MMA)
+    scale = ring.a_scales.index(slot * per_slot(ring.a, ring.full) + GROUP).load(ROWS)
     if SCALE is not None:
         BITS: gl.constexpr = SCALE.primitive_bitwidth
-        word = ring.b_scales.index(slot * per_slot(ring.b_scales, ring.full) + HALF).load(
-            gl.SliceLayout(AXIS, MMA)
-        )
+        word = ring.b_scales.index(slot * per_slot(ring.b_scales, ring.full) + HALF).load(ROWS)
         if BITS < 32:
             word = (word >> (index * BITS & 31)).to(gl.uint16 if BITS == 16 else gl.uint8)
         scale *= widen_scale(word.to(SCALE, bitcast=True))
