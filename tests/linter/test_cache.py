@@ -9,7 +9,8 @@ import zlib
 import pytest
 from linter_support import BARE, COMMAND, KERNEL
 
-from devguard import cache
+from devguard.linter.driver import cache
+from devguard.linter.semantic import files
 
 GUARD = "import torch\n\ndef on(x):\n    return torch.cuda.device(x.device)\n"
 NO_GUARD = "import torch\n\ndef on(x):\n    return torch.no_grad()\n"
@@ -42,8 +43,7 @@ def cache_files(project):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_sequence_of_edits_and_deletions(library, seed, monkeypatch):
-    monkeypatch.setattr("devguard.project._SMALL_PACKAGE", 100 * (seed % 2))
+def test_any_sequence_of_edits_and_deletions(library, seed):
     choose, answers = random.Random(seed).choice, set()
     for _ in range(40):
         name = choose(list(VERSIONS))
@@ -58,7 +58,7 @@ def test_any_sequence_of_edits_and_deletions(library, seed, monkeypatch):
 
 
 def test_an_edit_that_keeps_the_size_and_the_time(library, monkeypatch):
-    monkeypatch.setattr(cache, "_SETTLED_NS", 0)
+    monkeypatch.setattr(files, "_SETTLED_NS", 0)
     library.write({"lib/extra.py": "", "lib/user.py": "", "lib/middle.py": ""})
     assert library.findings() == []
     before = os.stat("lib/scope.py")

@@ -6,8 +6,7 @@ import shutil
 import pytest
 from linter_support import FIXTURES
 
-from devguard.findings import RULES
-from devguard.packs import RULES_FOLDER
+from devguard.linter.findings import RULES
 
 CASES = [*sorted(FIXTURES.glob("launches/*")), *sorted(FIXTURES.glob("rules/*"))]
 
@@ -32,14 +31,14 @@ def test_marked_lines_are_reported(case, project):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda path: path.stem)
-def test_large_packages_take_shortcuts_to_the_same_answer(case, project, monkeypatch):
-    monkeypatch.setattr("devguard.project._SMALL_PACKAGE", 0)
+def test_parsing_every_unit_gives_the_same_answer(case, project, monkeypatch):
     install(case, project.root)
-    assert sorted(project.findings()) == expected(project.root)
+    default = project.run("list"), project.run("check")
+    monkeypatch.setenv("DEVGUARD_REFERENCE", "1")
+    assert (project.run("list"), project.run("check")) == default
 
 
 @pytest.mark.parametrize("code", RULES)
 def test_each_rule_has_a_page_and_a_fixture(code):
-    page = (RULES_FOLDER / "pages" / f"{code}.md").read_text()
-    assert page.startswith(f"# {code}: {RULES[code].name}\n")
+    assert RULES[code].page.startswith(f"# {code}: {RULES[code].name}\n")
     assert code in {found for _, _, found in expected(FIXTURES)}

@@ -9,7 +9,8 @@ import time
 import pytest
 from linter_support import BARE, BARE_ROW, COMMAND, KERNEL
 
-from devguard.analysis.syntax import limits
+from devguard.linter.semantic.files import MAX_FILE_BYTES
+from devguard.linter.syntax import limits
 
 ACCENTED = KERNEL + 'def größe(é):\n    s = "ü"; bump[(1,)](é)\n'
 NEW_SYNTAX = """
@@ -75,7 +76,7 @@ def test_syntax_newer_than_the_interpreter(project):
         (BARE + "    y = x" + ".f(1, 2)" * 9000 + "\n", "are chained"),
         (BARE + "    y = " + "-" * 9000 + "1\n", "are chained"),
         (BARE + "    y = 1\n" * 120_000, "longer than"),
-        (BARE + "#" * limits.MAX_FILE_BYTES, "larger than"),
+        (BARE + "#" * MAX_FILE_BYTES, "larger than"),
     ],
     ids=lambda value: value if len(value) < 50 else "",
 )

@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 from linter_support import REPOSITORY
 
-from devguard.analysis.module import decode
-from devguard.analysis.syntax.marks import Marked
-from devguard.analysis.syntax.outline import NO_CLASS, outline
-from devguard.analysis.syntax.source import Source
-from devguard.analysis.syntax.statements import read_unit
+from devguard.linter.syntax import search
+from devguard.linter.syntax.outline import NO_CLASS, outline
+from devguard.linter.syntax.source import Source, decode
+from devguard.linter.syntax.units import read_unit
 
 LIBRARY = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
 FILES = [*LIBRARY[::4], *sorted(REPOSITORY.glob("devguard/fp8/*.py"))]
@@ -37,29 +36,30 @@ def test_definitions_and_imports_match_ast(path):
     source = Source(decode(path.read_bytes()))
     tree, found = ast.parse(source.text), outline(source)
     named = [
-        ("" if u.owner == NO_CLASS else found.units[u.owner].name, u.name, source.row(u.header))
-        for u in found.units
+        ("" if u.owner == NO_CLASS else found[u.owner].name, u.name, source.row(u.header))
+        for u in found
         if u.name
     ]
     assert named == list(definitions(tree.body))
-    assert set(found.imports) == set(imports(tree))
+    assert search.words_of(source.text)[0] >= set(imports(tree)) - {"*"}
 
 
 @pytest.mark.parametrize("path", FILES[::3], ids=lambda path: path.name)
 def test_each_call_is_placed_where_ast_places_it(path):
     source = Source(decode(path.read_bytes()))
     lines = source.text.split("\n")
+
+    def position(row, offset):
+        return row, len(lines[row - 1].encode()[:offset].decode()) + 1
+
     wanted = {
-        (node.lineno, len(lines[node.lineno - 1].encode()[: node.col_offset].decode()) + 1)
+        (*position(node.lineno, node.col_offset), *position(node.end_lineno, node.end_col_offset))
         for node in ast.walk(ast.parse(source.text))
         if isinstance(node, ast.Call)
     }
-    for unit in outline(source).units:
-        if unit.kind in ("def", "other"):
-            piece = slice(unit.start, unit.end)
-            marked = Marked(source, source.text[piece], source.masked[piece], unit.start)
-            calls = [c for scope in read_unit(marked, unit.owner != NO_CLASS) for c in scope.calls]
-            for call in (each for each in calls if source.masked[each.at] == "("):
-                start = source.call_start(call.at)
-                is_string = source.masked[start] == '"'  # may be one of several, and never launches
-                assert is_string or source.span(start, start)[:2] in wanted
+    for unit in outline(source):
+        for scope in read_unit(source, unit, lambda _: False):
+            for call in (each for each in scope.calls if each.statement):
+                start = source.operand_at(unit.start + call.start)
+                is_in_string = source.masked[start] == "'"  # where Python 3.11 has no positions
+                assert is_in_string or source.span(start, unit.start + call.end)[:4] in wanted

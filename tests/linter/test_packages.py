@@ -5,7 +5,7 @@ import os
 import pytest
 from linter_support import BARE, BARE_ROW, KERNEL
 
-from devguard.workspace import Workspace
+from devguard.linter.driver.workspace import Workspace
 
 HELPER = "import torch\n\ndef on(x):\n    return torch.cuda.device(x.device)\n"
 NO_HELPER = "import contextlib\n\ndef on(x):\n    return contextlib.nullcontext()\n"

@@ -319,8 +319,10 @@ def root(tmp_path_factory):
 @functools.cache
 def statement_starts(path):
     """Where the statements start, in order, apart from docstrings."""
+    lines = path.read_bytes().splitlines()
+    signs = [row for row, line in enumerate(lines, 1) if line.lstrip().startswith(b"@")]
     return sorted(
-        (node.decorator_list[0].lineno, 0)
+        (max(row for row in signs if row <= node.decorator_list[0].lineno), 0)
         if getattr(node, "decorator_list", None)
         else (node.lineno, node.col_offset)
         for node in ast.walk(ast.parse(path.read_bytes()))

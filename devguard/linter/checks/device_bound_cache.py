@@ -7,8 +7,8 @@ from devguard.linter.checks import kept
 from devguard.linter.checks.claims import Claim, Trigger
 from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis
-from devguard.linter.devices.bound import bound_values, tells_devices_apart
-from devguard.linter.devices.model import Devices, Of, is_given
+from devguard.linter.devices.bound import TENSOR, bound_values, tells_devices_apart
+from devguard.linter.devices.model import Ambient, Devices, Of, is_given
 from devguard.linter.findings import Finding, Span
 from devguard.linter.frameworks import Frameworks
 from devguard.linter.semantic.modules import Module
@@ -71,12 +71,22 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
         if on_instance and (not put.keys or last_name(put.holder) in _MODULE_STATE):
             continue
         for what, devices in bound_values(analysis, put.value, frame):
+            if on_instance and not _changes_between_calls(what, devices, frame):
+                continue
             if not _is_covered(analysis, put, frame, devices) and not _is_per_process(
                 analysis, frame
             ):
                 yield _claim(frame, frame.definition.span(put.site), spelling(put.holder), what)
     if not frame.definition.owner or frame.definition.is_decorated("staticmethod", "classmethod"):
         yield from _memoised(analysis, frame)
+
+
+def _changes_between_calls(what: str, devices: Devices, frame: Frame) -> bool:
+    """An object's tensors live on its own device, unless they follow an argument."""
+    varying: set[object] = {Of(frame.definition.id, each.name) for each in frame.scope.params[1:]}
+    return not devices.isdisjoint(
+        varying | ({Ambient(frame.definition.id)} if what != TENSOR else set())
+    )
 
 
 def _memoised(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
@@ -99,9 +109,6 @@ def _is_device_key(analysis: Analysis, param: Param, frame: Frame) -> bool:
 
 def _is_covered(analysis: Analysis, put: Put, frame: Frame, devices: Devices) -> bool:
     """The key holds the device, or the entry is checked against it, or moved when it is used."""
-    receiver = Of(frame.definition.id, frame.scope.params[0].name) if frame.scope.params else None
-    if kept.is_on_instance(put, frame) and receiver in devices:
-        return True
     if any(tells_devices_apart(analysis, key, frame, devices) for key in put.keys):
         return True
     if any(_is_callers_key(analysis, key, put, frame) for key in put.keys):
@@ -141,11 +148,13 @@ def _is_callers_key(analysis: Analysis, key: Term, put: Put, frame: Frame) -> bo
 def _is_per_process(analysis: Analysis, frame: Frame) -> bool:
     """Code for a process group has one GPU to a process."""
     module, unit = frame.definition.module, frame.definition.unit
-    if not module.mentions("distributed"):
+    words, owner = analysis.frameworks.words("process-groups"), module.units[unit].owner
+    if not any(map(module.mentions, ("distributed", *words))):
         return False
-    owner = module.units[unit].owner
     for each in [n for n, u in enumerate(module.units) if n == unit or 0 <= owner == u.owner]:
         for inner in map(open_frame, module.definitions(each)):
+            if any(isinstance(t, Attr) for word in words for t in inner.scope.named.get(word, ())):
+                return True
             for call in inner.scope.calls:
                 callees = analysis.nearby.evaluator.values(call.func, inner)
                 if any(name_of(callee).startswith("torch.distributed.") for callee in callees):

@@ -6,12 +6,12 @@ from devguard.linter.checks.claims import Claim, Trigger, finding
 from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.flow import Run
-from devguard.linter.devices.model import Of
+from devguard.linter.devices.model import Of, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.semantic import classes
 from devguard.linter.semantic.uses import Follower, Use
 from devguard.linter.semantic.values import Derived, Frame, Instance, Written, name_of
-from devguard.linter.syntax.terms import Attr, Call, Param, bare, last_name, spelling, walk
+from devguard.linter.syntax.terms import Attr, Call, Param, Term, bare, last_name, spelling
 
 TRIGGERS = (Trigger(roles=("set-device", "set-stream", "push-device")),)
 RUNS_ON_SETTERS = True  # also where one of the project's own setters is called
@@ -36,10 +36,12 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
             problem, blamed = "and an exception would leave it changed", leaks
         elif (first := _first(analysis, frame, what)) not in leaks and first:
             problem, blamed = "and does not put the earlier one back", [first]
+            if all(_is_handed_back(analysis, first, each) for each in leaks):
+                continue
         else:
             problem, blamed = "and leaves it changed", leaks
         for leak in blamed:
-            is_meant_to_end = is_context or is_restored or _saves(analysis, frame, leak, what)
+            is_meant_to_end = is_context or _saves(analysis, frame, what)
             if is_meant_to_end or _follows_a_tensor(analysis, frame, leak):
                 yield _claim(_culprit(leak, frame), what, problem)
 
@@ -70,58 +72,74 @@ def _first(analysis: Analysis, frame: Frame, what: str) -> Written | None:
     return next(filter(None, found), None)
 
 
-def _saves(analysis: Analysis, frame: Frame, leak: Written, what: str) -> bool:
-    """Whether the function also has a switch that takes an earlier reading back."""
-    words = analysis.frameworks.words(f"current-{what}")
-    others = [call for call in analysis.flow.trace(frame).switches if call is not leak.term]
-    calls = (term for call in others for term in walk(*call.arguments) if isinstance(term, Call))
-    return any(last_name(call.func) in words for call in calls)
+def _is_handed_back(analysis: Analysis, first: Written, last: Written) -> bool:
+    """Whether the last switch may be to an earlier value that other code has read."""
+    placement = analysis.flow.placement
+    went, back = (devices_of(placement.device(_argument(e), e.frame)) for e in (first, last))
+    kinds = {each.kind for each in analysis.flow.streams.of(_argument(last), last.frame)}
+    return went != back and all(map(is_given, back)) and kinds == {"given"}
+
+
+def _argument(switch: Written) -> Term:
+    assert isinstance(switch.term, Call)
+    return switch.term.arguments[0]
+
+
+def _saves(analysis: Analysis, frame: Frame, what: str) -> bool:
+    """Whether a later switch of the function takes an earlier reading back."""
+    evaluator, roles = analysis.flow.evaluator, analysis.frameworks.roles
+    first, *later = analysis.flow.trace(frame).switches
+    given = [call.arguments[0] for call in later if call.arguments]
+    return any(
+        values and all(f"current-{what}" in roles(getattr(each, "name", "")) for each in values)
+        for values in (evaluator.values(t, frame) for t in given if t not in first.arguments)
+    )
 
 
 def _follows_a_tensor(analysis: Analysis, frame: Frame, leak: Written) -> bool:
-    """Start-up code is given a rank or a config. Code that is given a tensor runs again and again."""
-    assert isinstance(leak.term, Call)
-    argument = leak.term.arguments[0]
-    devices = devices_of(analysis.flow.placement.device(argument, leak.frame))
-    roots = {
-        each.root for each in devices if isinstance(each, Of) and each.owner == frame.definition.id
-    }
-    values = analysis.flow.evaluator.values(argument, leak.frame)
-    read = [
-        t for v in values if isinstance(v, Derived) for t in walk(v.term) if isinstance(t, Attr)
-    ]
-    words = {each.name for each in read}
-    if not words & {"device", "get_device"} or _starts_a_thread(analysis, frame):
+    """Start-up code is given a rank or a config. Code that is given a tensor runs many times."""
+    values = analysis.flow.evaluator.values(_argument(leak), leak.frame)
+    reads = [_read_from_a_tensor(each.term) for each in values if isinstance(each, Derived)]
+    if len(reads) < len(values) or not all(reads) or _starts_a_thread(analysis, frame):
         return False
-    launched = {d for each in analysis.launches(frame) for t in analysis.tensors(each) for d in t}
-    for param in frame.scope.params[bool(frame.definition.owner) :]:
-        is_tensor = evidence.is_tensor(param, frame.scope) or evidence.is_computed_on(
-            param, frame.scope
-        )
-        if param.name in roots and (
-            is_tensor or "index" in words or launched & devices or param.kind
-        ):
-            return True
-    return bool(launched & devices) or _is_passed_on(frame, roots, leak)
-
-
-def _is_passed_on(frame: Frame, roots: set[str], leak: Written) -> bool:
-    """As a wrapper does: it selects an argument's device, and calls what it wraps with it."""
-    return not frame.definition.parent or any(
-        isinstance(each, Param) and each.name in roots
-        for call in frame.scope.calls
-        if frame.closure and last_name(call.func) in (p.name for p in frame.closure.scope.params)
-        for each in map(bare, call.args)
+    devices = devices_of(analysis.flow.placement.device(_argument(leak), leak.frame))
+    if any(devices & each for one in analysis.launches(frame) for each in analysis.tensors(one)):
+        return True
+    scope = frame.scope
+    return any(
+        param.kind
+        or "index" in reads
+        or evidence.is_tensor(param, scope)
+        or evidence.is_computed_on(param, scope)
+        or _is_passed_on(param, frame)
+        for param in scope.params[bool(frame.definition.owner) :]
+        if Of(frame.definition.id, param.name) in devices
     )
+
+
+def _read_from_a_tensor(term: Term) -> str:
+    """`device` for `x.device`, and `index` for `x.device.index` or `x.get_device()`."""
+    term = bare(term.func if isinstance(term, Call) else term)
+    if not isinstance(term, Attr):
+        return ""
+    is_index = term.name == "get_device" or (term.name, last_name(term.base)) == ("index", "device")
+    return "index" if is_index else "device" * (term.name == "device")
+
+
+def _is_passed_on(param: Param, frame: Frame) -> bool:
+    """As a wrapper does: it selects an argument's device, and calls what it wraps with it."""
+    wrapped = [each.name for each in frame.function.closure.scope.params]
+    return any(last_name(c.func) in wrapped and param in c.args for c in frame.scope.calls)
 
 
 def _starts_a_thread(analysis: Analysis, frame: Frame) -> bool:
     """A new thread's device is its own to choose."""
-    for use in Follower(analysis.evaluator, frozenset([frame.definition.module.path])).uses(frame):
-        if isinstance(use, Use) and use.kind == "entry" and isinstance(use.site, Call):
-            if "threads" in analysis.evaluator.roles(use.site.func, use.frame):
-                return True
-    return False
+    uses = Follower(analysis.evaluator, frozenset([frame.definition.module.path])).uses(frame)
+    return any(
+        "threads" in analysis.evaluator.roles(use.site.func, use.frame)
+        for use in uses
+        if isinstance(use, Use) and use.kind == "entry" and isinstance(use.site, Call)
+    )
 
 
 def _culprit(leak: Written, root: Frame) -> Written:

@@ -21,10 +21,8 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
             if spots and all(isinstance(spot.device, Of) for spot in spots)
         )
         spots = dict.fromkeys(spot for each in arguments for spot in each) if given else {}
-        # In `device=device or "cuda"` the current device is only a fallback.
-        fallbacks = {spot.made for spot in spots if is_given(spot.device)}
         for device, made, _ in spots:
-            if not made or made.frame is not frame or made in fallbacks or device == HOST:
+            if not made or made.frame is not frame or is_given(device) or device == HOST:
                 continue
             assert isinstance(made.term, Call)
             is_current, kernel = isinstance(device, Ambient), launch.launcher.kernel

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from devguard.linter.devices import evidence
-from devguard.linter.devices.conditions import Conditions
+from devguard.linter.devices.backends import CUDA, backends_of
+from devguard.linter.devices.conditions import LIVE, Conditions
 from devguard.linter.devices.flow import Flow
 from devguard.linter.devices.launches import Launches, alternatives
 from devguard.linter.devices.model import (
@@ -28,7 +29,17 @@ from devguard.linter.semantic.evaluator import Budget, Evaluator, Reach
 from devguard.linter.semantic.package import Package
 from devguard.linter.semantic.values import Derived, Frame, Function, Written
 from devguard.linter.syntax import units
-from devguard.linter.syntax.terms import Attr, Call, Index, Items, Term, bare, is_starred, last_name
+from devguard.linter.syntax.terms import (
+    Attr,
+    Call,
+    Index,
+    Items,
+    Param,
+    Term,
+    bare,
+    is_starred,
+    last_name,
+)
 
 Hints = Mapping[tuple[int, int], Launcher]  # by unit and by the end of the call
 
@@ -52,7 +63,11 @@ class Analysis:
 
     @cached_property
     def flow(self) -> Flow:
-        return Flow(self.package, self.budget, self._setters, "cuda")
+        return Flow(self.package, self.budget, self._setters, CUDA)
+
+    def backends(self, frame: Frame) -> frozenset[str]:
+        """The kinds of accelerator that the function serves: CUDA, unless its code says more."""
+        return backends_of(frame, self.frameworks.backends)
 
     @cached_property
     def nearby(self) -> Placement:
@@ -79,8 +94,21 @@ class Analysis:
         if launcher.is_deferred:
             return (Situation(Current(Ambient(frame.definition.id._replace(name="<thread>")))),)
         state = self.flow.at(call, frame)
+        if frame.is_general and not self.flow.is_still(frame):
+            state = self._on_each_backend(call, frame) or state
         inner = [each for run in self._wrapper_runs(call, frame) for each in self.below(run, 3)]
         return joined(*(self.flow.at(*each[:2]) for each in inner)) if inner and state else state
+
+    def _on_each_backend(self, call: Call, frame: Frame) -> State:
+        """A guard for CUDA alone does nothing for a tensor on an XPU."""
+        backends, states = self.backends(frame), list[State]()
+        for backend in sorted(backends) if backends != {CUDA} else ():
+            flow = Flow(self.package, self.budget, self._setters, backend)
+            is_reached = all(
+                flow.conditions.odds(t.term, frame)[t.truth] is LIVE for t in call.path
+            )
+            states += [flow.at(call, frame)] * is_reached
+        return joined(*states)
 
     def _wrapper_runs(self, call: Call, frame: Frame) -> Iterator[Frame]:
         """A kernel's wrapper may hold the guard, in what its `[]` returns or in its `run`."""
@@ -103,7 +131,7 @@ class Analysis:
 
     @cached_property
     def _through_helpers(self) -> Placement:
-        choose = Conditions(self.package, self.budget, "cuda", {}).choose_places
+        choose = Conditions(self.package, self.budget, CUDA, {}).choose_places
         return Placement(
             Evaluator(self.package, self.budget, choose, Reach.FUNCTIONS), self.flow.current
         )
@@ -125,6 +153,17 @@ class Analysis:
             for each, spots in zip(arguments, found, strict=True)
         ]
 
+    def whole(self, arguments: list[Written]) -> list[Devices]:
+        """Where each argument is. The items of one collection share a device."""
+        parts = [[Written(t, each.frame) for t in _spread(each.term)] for each in arguments]
+        places = iter(self.places([part for each in parts for part in each]))
+        found = [[devices_of(next(places)) for _ in each] for each in parts]
+        given = [[d for d in each if d and all(type(one) is Of for one in d)] for each in found]
+        return [
+            frozenset().union(*(sure[:1] or every))
+            for sure, every in zip(given, found, strict=True)
+        ]
+
     def arguments(self, launch: Launch) -> list[Spots]:
         """Where each of the launch's arguments is. One that holds several counts as several."""
         if launch not in self._arguments:
@@ -141,14 +180,19 @@ class Analysis:
 
     def _scalars(self, launch: Launch) -> set[Term]:
         """The arguments that the kernel's own body shows to be no tensors."""
-        call, found = launch.call, set[Term]()
+        call, scope = launch.call, launch.frame.scope
+        # Of a function that is not read, a parameter passed on by keyword is taken for an option.
+        options = () if launch.launcher.is_on_grid else call.keywords.values()
+        found: set[Term] = {
+            t for t in options if isinstance(t, Param) and not evidence.is_tensor(t, scope)
+        }
         for kernel in self._bodies(bare(call.func), launch.frame):
             module, unit = kernel.definition.module, kernel.definition.unit
             whole = units.read_unit(module.source, module.units[unit], lambda _: False)
-            for scope in (each for each in whole if each.start == kernel.definition.scope.start):
-                scalars = evidence.scalars_of_kernel(scope)
+            for body in (each for each in whole if each.start == kernel.definition.scope.start):
+                scalars = evidence.scalars_of_kernel(body)
                 given = {
-                    p.name: t for p, t in zip(scope.params, _until_star(call.args), strict=False)
+                    p.name: t for p, t in zip(body.params, _until_star(call.args), strict=False)
                 }
                 given |= call.keywords
                 found |= {given[p.name] for p in scalars if p.name in given}

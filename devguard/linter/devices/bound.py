@@ -11,8 +11,10 @@ from devguard.linter.semantic.values import Derived, Frame, Instance, Value, Wri
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import Attr, Call, Index, Items, Op, Param, Term
 
+TENSOR = "a GPU tensor"
 # A stream, a pointer or an object's identity tells devices apart as well.
 _IDENTIFYING = ("device", "get_device", "device_index", "data_ptr", "id", "cuda_stream")
+_TESTS = ("Not", "Is", "IsNot", "In", "NotIn", "Equal", "NotEqual", "LessThan", "LessThanEqual")
 _SAME_FOR_ALL = frozenset(("type", "name", *evidence.SIZES))
 _KEEP_APART = ("str", "int", "repr", "hash", "format", "join", "frozenset")
 
@@ -28,6 +30,7 @@ def _parts(analysis: Analysis, term: Term, frame: Frame) -> Iterator[Value]:
                 is_open = isinstance(value, Instance) or isinstance(
                     getattr(value, "term", 0), Items | Op
                 )
+                is_open &= getattr(getattr(value, "term", 0), "name", "") not in _TESTS
                 if is_open and isinstance(inner, Written) and not isinstance(value, Derived):
                     parts = (
                         inner.term.arguments if isinstance(inner.term, Call) else inner.term.parts()
@@ -60,7 +63,7 @@ def bound_values(analysis: Analysis, term: Term, frame: Frame) -> Iterator[tuple
             if s.made and s.device not in (HOST, CURRENT) and _is_torch(analysis, s.made, frame)
         ]
         if made and _gives_tensor(value):
-            yield "a GPU tensor", devices_of(made)
+            yield TENSOR, devices_of(made)
 
 
 def _is_torch(analysis: Analysis, made: Written, asker: Frame) -> bool:

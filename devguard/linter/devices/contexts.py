@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from devguard.linter.devices import evidence, model
+from devguard.linter.devices.backends import CUDA
 from devguard.linter.devices.model import CURRENT, HOST, Ambient, Cause, Devices, Helper, Of
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.state import Current, Saved, Situation, State, joined
@@ -55,6 +56,8 @@ class Contexts:
     def enter(self, term: Term, frame: Frame, state: State, key: Hashable = None) -> State:
         """Without a `key`, the context is its own."""
         values = self._evaluator.values(term, frame)
+        if not all(map(self._is_foreign, values)):
+            values = tuple(each for each in values if not self._is_foreign(each))
         cause = Cause(spelling(term), helper=_helper(term, frame))
         options = [self._enter(each, frame, state, key or each, cause) for each in values]
         found = joined(*options) or state
@@ -88,6 +91,8 @@ class Contexts:
             return _idle(state, cause, "only sets where new tensors are made")
         if not isinstance(call, Call):
             return state
+        if roles & _GUARDS and self._is_foreign(value):
+            return _idle(state, cause, f"cannot switch a device of type `{self._flow.backend}`")
         if roles & _GUARDS:
             return self._guard(call, value.frame, roles, saved(), cause)
         stream = call.keywords.get("stream") or next(
@@ -101,6 +106,11 @@ class Contexts:
         if "new-stream" in roles:
             return self.set_stream(call, value.frame, saved(), cause, None)
         return state
+
+    def _is_foreign(self, guard: Value) -> bool:
+        """Code that names no backend may serve any, so only another backend can tell."""
+        owner, backend = maker_of(guard).split(".")[-2:][0], self._flow.backend
+        return backend not in (CUDA, owner) and owner in self._evaluator.frameworks.backends
 
     def _as_base(self, instance: Instance) -> Value:
         """A subclass of another library's context is that context, as its `__init__` makes it."""
@@ -180,7 +190,10 @@ class Contexts:
     ) -> State:
         """Choosing a stream chooses its device too."""
         found: list[Situation] = []
-        for stream in self._flow.streams.of(term, frame):
+        streams = list(self._flow.streams.of(term, frame))
+        if isinstance(bare(term), Attr):  # None only until it is first made
+            streams = [each for each in streams if each.kind != "none"]
+        for stream in streams:
             is_callers = stream.kind in ("current", "none")
             for each in state:
                 each = each.change(stream=None if is_callers else stream)

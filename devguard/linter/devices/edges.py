@@ -2,13 +2,24 @@
 
 from collections.abc import Iterator
 
+from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis
-from devguard.linter.devices.model import ENGINE, Cause, Devices, Edge, Helper, Hop, Of, is_given
+from devguard.linter.devices.model import (
+    ENGINE,
+    UNCALLED,
+    Cause,
+    Devices,
+    Edge,
+    Helper,
+    Hop,
+    Of,
+    is_given,
+)
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.semantic.references import Outlet
 from devguard.linter.semantic.uses import Follower, Use
-from devguard.linter.semantic.values import Derived, External, Frame, Written
-from devguard.linter.syntax.terms import Call, Items, Name, Param, With, spelling
+from devguard.linter.semantic.values import Derived, External, Frame, Suspended, Written
+from devguard.linter.syntax.terms import Attr, Call, Items, Name, Param, With, spelling
 
 _MAX_WRAPPERS = 12
 
@@ -32,9 +43,12 @@ def edges(
         row = home.row(site.start) if isinstance(site, Call | With) else 0
         edge = Edge(home.module.path, row, entry=use.why)
         if use.kind == "call":
-            yield from _from_call(analysis, frame, use, edge, within, depth)
+            if called := _from_call(analysis, frame, use, edge):
+                yield from _above(analysis, called, use.frame.root, within, depth)
         elif use.kind == "entry":
             yield edge
+        elif use.kind == "guard" and isinstance(site, Call) and not _takes_tensors(frame):
+            yield edge._replace(entry=f"takes no tensor for `{spelling(site.func)}` to find")
         else:  # the device of its arguments is made current
             is_decorator = isinstance(site, Call) and site.is_decorator
             cause = _decorator(site, use.frame) if isinstance(site, Call) else Cause(ENGINE)
@@ -45,57 +59,66 @@ def edges(
             yield edge._replace(hops=(hop,), entry=ENGINE if is_engine else "is wrapped by a guard")
 
 
-def _from_call(
-    analysis: Analysis,
-    callee: Frame,
-    use: Use,
-    edge: Edge,
-    within: frozenset[str] | None,
-    depth: int,
-) -> Iterator[Edge]:
+def _from_call(analysis: Analysis, callee: Frame, use: Use, edge: Edge) -> Edge | None:
+    """None if the call turns out to be of something else."""
     site, frame, root = use.site, use.frame, use.frame.root
     assert site is not None
+    call = site if isinstance(site, Call) and site.func is use.term else None
+    values = analysis.evaluator.values(use.term, frame) if use.term and not call else ()
+    runs = [each.frame for each in values if isinstance(each, Suspended)]
+    runs += analysis.evaluator.frames(call, frame) if call else []
+    inner = next((each for each in runs if each.definition is callee.definition), None)
+    if call and use.is_held and not inner and not _may_be_anything(analysis, call, frame):
+        return None
     if analysis.finder.is_device_code(frame):
-        return
-    inner = None
-    if isinstance(site, Call) and use.term:
-        runs = analysis.evaluator.frames(site, frame)
-        inner = next((each for each in runs if each.definition is callee.definition), None)
-        if use.is_held and not inner and not _may_be_anything(analysis, site, frame):
-            return
-    state = analysis.flow.at(site, frame)
-    decorator = _decorator_call(root, callee)
-    states = dict.fromkeys(each.current[:2] for each in state)
-    if decorator:
-        named = _decorator(*decorator)
-        states = {
-            (d, c and c._replace(written=named.written, helper=named.helper)): None
-            for d, c in states
-        }
-    is_set = any(isinstance(device, Of) for device, _ in states)
+        return None
+    states = [each.current[:2] for each in analysis.flow.at(site, frame)]
+    if decorator := _decorator_call(root, callee):
+        written, *_, helper = _decorator(*decorator)
+        states = [(d, c and c._replace(written=written, helper=helper)) for d, c in states]
     hop = Hop(
         callee.definition.id,
-        tuple(states),
-        _arguments(
-            analysis, callee, inner, site if isinstance(site, Call) and use.term else None, frame
-        ),
-        analysis.apart(root) if is_set else frozenset(),
+        tuple(dict.fromkeys(states)),
+        _arguments(analysis, callee, inner, call, frame),
+        analysis.apart(root) if any(isinstance(d, Of) for d, _ in states) else frozenset(),
         decorator is not None,
     )
     files = {path for each in frame.chain() for path in analysis.flow.helper_files.get(each, ())}
-    edge = edge._replace(
-        hops=(hop,), helper_files=frozenset(files | {frame.definition.module.path})
-    )
+    files.add(frame.definition.module.path)
     if frame is not root and (top := frame.chain()[1].call):
         edge = edge._replace(path=root.definition.module.path, row=root.definition.row(top.start))
-    if root.is_general:
-        yield edge._replace(caller=root.definition.id)
-    elif all(is_given(device) for device, _ in states) or depth == _MAX_WRAPPERS:
-        yield edge._replace(entry=f"is wrapped by `{root.definition.id.name}`")
-    else:  # a wrapper that leaves the device to its own callers
-        for outer in edges(analysis, root, within, depth + 1):
+    return edge._replace(hops=(hop,), helper_files=frozenset(files))
+
+
+def _above(
+    analysis: Analysis, edge: Edge, caller: Frame, within: frozenset[str] | None, depth: int
+) -> Iterator[Edge]:
+    """A wrapper is one of many that its decorator makes, so the edge goes on to its own callers."""
+    (hop,) = edge.hops
+    if caller.is_general:
+        yield edge._replace(caller=caller.definition.id)
+    elif all(is_given(device) for device, _ in hop.states) or depth == _MAX_WRAPPERS:
+        yield edge._replace(entry=f"is wrapped by `{caller.definition.id.name}`")
+    else:
+        outer = None
+        for outer in edges(analysis, caller, within, depth + 1):
             on_it = outer.helper_files | edge.helper_files
             yield outer._replace(hops=(hop, *outer.hops), helper_files=on_it)
+        if not outer and hop.is_decorator:
+            yield edge._replace(path=hop.callee.path, row=0, entry=UNCALLED)
+
+
+def _takes_tensors(frame: Frame) -> bool:
+    """A receiver counts only if its `.device` is read, since a guard looks no further into it."""
+    scope, is_method = (
+        frame.scope,
+        frame.definition.owner and not frame.definition.is_decorated("staticmethod"),
+    )
+    uses = evidence.direct_uses(scope.params[0], scope) if is_method and scope.params else ()
+    has_device = any(isinstance(user, Attr) and user.name == "device" for user, _ in uses)
+    return has_device or any(
+        not evidence.is_number(p, scope) for p in scope.params[bool(is_method) :]
+    )
 
 
 def _may_be_anything(analysis: Analysis, call: Call, frame: Frame) -> bool:
@@ -113,16 +136,14 @@ def _arguments(
     """Where the call cannot be matched to the parameters, each may be any of its arguments."""
     if inner:
         given = {p.name: each for p, each in inner.arguments.items() if isinstance(each, Written)}
-        places = analysis.places(list(given.values()))
-        found = {name: devices_of(spots) for name, spots in zip(given, places, strict=True)}
+        found = dict(zip(given, analysis.whole(list(given.values())), strict=True))
         # An object that the caller has just built round tensors of its own is where they are.
         if made := getattr(inner.function.receiver, "made", None):
             spots = analysis.nearby.tensor(Items("tuple", made.term.arguments), made.frame)
             if made.frame is frame and any(each.made for each in spots):
                 found[callee.scope.params[0].name] = devices_of(spots)
         return found
-    places = analysis.places([Written(each, frame) for each in call.arguments]) if call else []
-    anywhere = frozenset().union(*map(devices_of, places))
+    (anywhere,) = analysis.whole([Written(Items("tuple", call.arguments if call else []), frame)])
     params = callee.scope.params[bool(callee.definition.owner) :]
     return {each.name: anywhere for each in params} if anywhere else {}
 

@@ -26,9 +26,10 @@ SIZES = frozenset(
         *("shape", "size", "stride", "numel", "nelement", "ndim", "dim", "dtype", "itemsize"),
         *("element_size", "nbytes", "item", "tolist", "requires_grad", "layout", "storage_offset"),
         *("is_contiguous", "is_floating_point", "is_cuda", "is_cpu", "is_xpu", "is_pinned"),
+        *("equal", "allclose", "is_tensor"),
     )
 )
-_OF_TENSORS = SIZES - {"size", "dim", "item", "layout", "dtype"} | {
+_OF_TENSORS = SIZES - {"equal", "size", "dim", "item", "layout", "dtype"} | {
     *("contiguous", "data_ptr", "get_device", "view", "reshape", "unsqueeze", "permute"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "transpose", "flatten", "clone"),
 }
@@ -77,6 +78,17 @@ def is_tensor(param: Param, scope: Scope) -> bool:
             and user.args[:1] == [t]
         )
         for user, t in direct_uses(param, scope)
+    )
+
+
+def is_device(param: Param, scope: Scope) -> bool:
+    if annotation_words(param) & {"device", "Device", "DeviceLikeType"}:
+        return True
+    return any(
+        (isinstance(user, Attr) and user.name in ("type", "index", "device"))
+        or (isinstance(user, Call) and user.keywords.get("device") is term)
+        or (isinstance(user, Call) and "device" in last_name(user.func) and term in user.args)
+        for user, term in direct_uses(param, scope)
     )
 
 

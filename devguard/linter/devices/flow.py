@@ -71,7 +71,7 @@ class Flow:
     def __init__(self, package: Package, budget: Budget, setters: frozenset[str], backend: str):
         self.conditions = Conditions(package, budget, backend, None)
         self._assuming = cache(lambda facts: Conditions(package, budget, backend, dict(facts)))
-        self.evaluator = self.conditions.evaluator
+        self.evaluator, self.backend = self.conditions.evaluator, backend
         placing = Evaluator(
             package, budget, self.conditions.choose_places, Reach.FUNCTIONS, self.evaluator
         )

@@ -64,6 +64,7 @@ class Launches:
                 _is_dropped(call, frame)
                 or isinstance(bare(each.key), Items | Define)
                 or _is_named(each.base)
+                or isinstance(bare(each.base), Param)
             )
             for each in alternatives(call.func)
         )
@@ -146,7 +147,10 @@ class Launches:
         if not _LAUNCH_OPTIONS.isdisjoint(call.keywords):
             return True
         shapes = {self._shape(each) for each in self._evaluator.values(index.key, home)}
-        if "grid" in shapes or "key" in shapes or not _is_dropped(call, frame):
+        is_forwarded = (
+            isinstance(bare(index.base), Param) and call.spread and any(map(is_starred, call.args))
+        )
+        if "grid" in shapes or "key" in shapes or not (is_forwarded or _is_dropped(call, frame)):
             return "grid" in shapes
         is_field = isinstance(bare(index.base), Attr) and not any(
             isinstance(each, External) for each in self._evaluator.values(index.base, home)

@@ -141,8 +141,11 @@ class Hop(NamedTuple):
 
     def _put(self, device: Device, state: Device) -> Devices:
         if isinstance(device, Of) and device.owner == self.callee:
-            found = self.arguments.get(device.root, frozenset([ELSEWHERE]))
-            return frozenset(state if each == CURRENT else each for each in found)
+            known: dict[Device, Device] = {
+                CURRENT: state,
+                ELSEWHERE: device._replace(is_optional=False),
+            }
+            return frozenset(known.get(d, d) for d in self.arguments.get(device.root, [ELSEWHERE]))
         return frozenset([state if device == Ambient(self.callee) else device])
 
 

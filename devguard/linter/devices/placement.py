@@ -18,7 +18,7 @@ from devguard.linter.semantic.values import (
     Written,
 )
 from devguard.linter.syntax import terms
-from devguard.linter.syntax.terms import Attr, Call, Const, Index, Items, Op, Param, Term
+from devguard.linter.syntax.terms import Attr, Call, Const, Items, Op, Param, Term
 
 
 class Spot(NamedTuple):
@@ -69,7 +69,7 @@ class Placement:
         """What is computed from several tensors is on the device of the first that is on a GPU."""
         found = NOWHERE
         for each in parts:
-            spots = self.tensor(each, frame)
+            spots = self.tensor(each, frame) - {Spot(CURRENT)}  # "cuda" itself is no tensor
             if (spots and not found - {Spot(HOST)}) or _is_better(spots, found):
                 found = spots
         return found
@@ -173,27 +173,34 @@ class Placement:
         target = call.keywords.get("device") or next(iter(call.args), None)
         if word in self._frameworks.backends:
             return self._made(target or terms.NONE, call, frame, True)
-        if word not in ("to", "type_as") or not target or self._is_dtype(target, call, frame):
+        if word != "to" or not target:
             return NOWHERE
-        return self._made(target, call, frame, True, self.tensor(base, frame))
+        before = self.tensor(base, frame)
+        is_unclear = (
+            before and devices_of(before) == {HOST} and isinstance(terms.bare(target), Param)
+        )
+        if self._is_dtype(target, call, frame) and not is_unclear:
+            return before
+        return self._made(target, call, frame, True, before)
 
     def _is_dtype(self, target: Term, call: Call, frame: Frame) -> bool:
         """The one argument of `.to()` is a dtype, unless it is seen to be a device or a tensor."""
-        if "device" in call.keywords or len(call.args) > 1 or "dtype" in call.keywords:
+        if call.keywords.keys() & {"device", "dtype"} or len(call.args) > 1:
             return False
-        for value in self.evaluator.values(target, frame):
-            term = value.term if isinstance(value, Written | Derived) else None
-            if isinstance(term, Const) and not isinstance(term.value, type(None)):
-                return False
-            if isinstance(term, Param):
-                return "dtype" in evidence.annotation_words(term)
-            if isinstance(term, Attr) and term.name in ("device", "index"):
-                return False
-            if (isinstance(term, Call | Op | Index) and self.tensor(term, value.frame)) or (  # type: ignore[union-attr]
-                isinstance(term, Op) and term.name == terms.FORMAT
-            ):
-                return False
-        return True
+        values = self.evaluator.values(target, frame)
+        return not any(self._is_place(v) for v in values if isinstance(v, Written | Derived))
+
+    def _is_place(self, value: Written | Derived) -> bool:
+        term, scope = value.term, value.frame.scope
+        if isinstance(term, Param) and isinstance(value, Written):
+            param = bare_param(value)
+            return evidence.is_device(param, scope) or evidence.is_tensor(param, scope)
+        if isinstance(term, Const | Attr):
+            return term.name in ("device", "index") if isinstance(term, Attr) else bool(term.value)
+        if isinstance(term, Op) and term.name == terms.FORMAT:
+            return True
+        is_device = isinstance(value, Derived) and value.name.endswith("device")
+        return is_device or any(spot.made for spot in self.tensor(term, value.frame))
 
     def _made(
         self, device: Term, call: Call, frame: Frame, is_tensor: bool, default: Spots = NOWHERE
@@ -201,8 +208,10 @@ class Placement:
         if default and terms.bare(device) is terms.NONE:
             return default
         spots, found = self.device(device, frame), set[Spot]()
+        is_given = any(model.is_given(spot.device) for spot in spots)
         for spot in spots:
-            made = (spot.made or Written(call, frame)) if is_tensor else None
+            is_fallback = is_given and not model.is_given(spot.device)  # `device or "cuda"`
+            made = (spot.made or Written(call, frame)) if is_tensor and not is_fallback else None
             where = self._current(call, frame) if spot.device == CURRENT else [spot.device]
             found |= {Spot(_required(each), made, spot.is_sure) for each in where}
         return frozenset(found)

@@ -32,22 +32,35 @@ def setters_in(
         passed_on |= more
         known = built_in(package) | {*queue} | more
         for unit in module.mentions(word):
-            if word in ENTERING and not any(
-                unit in module.mentions(g) and module.holds(unit, g + "(") for g in guards
-            ):
+            if word in ENTERING and not any(_calls(module, unit, each) for each in guards):
                 continue
             for frame in map(open_frame, module.definitions(unit)):
                 if reach := _reach(Analysis(package, known), frame):
-                    more.add(frame.scope.name)
-                    passed_on.update([frame.scope.name] * (reach == "package"))
+                    name = _called_as(frame)
+                    more.add(name)
+                    passed_on.update([name] * (reach == "package"))
         queue += sorted(more - {*queue})
         found |= more
     return found, passed_on
 
 
+def _calls(module: Module, unit: int, word: str) -> bool:
+    offsets = module.mentions(word).get(unit, ())
+    return any(search.after(module.source, at + len(word)).startswith("(") for at in offsets)
+
+
+def _called_as(frame: Frame) -> str:
+    owner, name = frame.definition.owner, frame.scope.name
+    return owner.scope.name if owner and name in ("__call__", "forward", "__init__") else name
+
+
 def _reach(analysis: Analysis, frame: Frame) -> str:
     """Start-up code chooses a device of its own. A helper sets the one that it is given."""
-    if frame.scope.kind != "def" or frame.scope.name.startswith("__") or frame.scope.yields:
+    if (
+        frame.scope.kind != "def"
+        or frame.scope.name in ("__enter__", "__exit__")
+        or frame.scope.yields
+    ):
         return ""
     left = [each.current for each in analysis.flow.trace(frame).run.returned]
     entered = [

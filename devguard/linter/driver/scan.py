@@ -9,6 +9,7 @@ from devguard.linter.errors import SourceError
 from devguard.linter.frameworks import Frameworks
 from devguard.linter.semantic.files import Record, read_bytes, stamp
 from devguard.linter.semantic.modules import Module
+from devguard.linter.semantic.names import GUARD_COPY
 from devguard.linter.syntax import search
 from devguard.linter.syntax.source import decode, with_lf
 from devguard.linter.syntax.terms import Attr, Import
@@ -53,7 +54,7 @@ def _searched(record: Record, data: bytes, frameworks: Frameworks) -> Record:
         or any(each.fires(text, frameworks, known) for each in triggers)
     )
     words = " ".join(imported), " ".join(attributes)
-    return Record(*record[:3], *words, is_triggered and not error, may_launch)
+    return Record(*record[:3], *words, is_triggered and not error, may_launch, GUARD_COPY in text)
 
 
 def _from_trees(module: Module, record: Record) -> Record:

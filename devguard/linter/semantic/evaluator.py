@@ -156,9 +156,8 @@ class Evaluator:
             if any(module.units[unit].name for unit in module.candidates(term.name)):
                 return (UNKNOWN,)
         elif self.frameworks.configured and names.is_global(term, frame):
-            dotted = f"{self.package.dotted(module.path)}.{term.name}"
-            if self.frameworks.is_configured(dotted):
-                return (External(dotted),)
+            if listed := names.as_listed(self.package, module, term.name):
+                return (listed,)
         return self._all(names.lookup(self.package, term.name, frame))
 
     def _import(self, term: Import, frame: Frame) -> Iterable[Value]:
@@ -230,6 +229,11 @@ class Evaluator:
         return tuple(self._among([(each.path, each.value) for each in jumps], value.frame))
 
     def _attr(self, term: Attr, frame: Frame) -> Iterator[Value]:
+        if self.frameworks.configured:
+            dotted = f"{self.package.dotted(frame.definition.module.path)}.{terms.spelling(term)}"
+            if self.frameworks.is_configured(dotted):
+                yield External(dotted)
+                return
         bases = self.values(term.base, frame)
         # A stand-in for a framework that is not installed says nothing about launches.
         real = [b for b in bases if type(b) is External and b.name in self.frameworks.packages]
@@ -271,7 +275,7 @@ class Evaluator:
 
     def _items(self, holder: Term, key: Term | None, term: Term, frame: Frame) -> Iterator[Value]:
         """With no key, any item."""
-        is_open = False
+        is_open, is_empty = False, False
         for base in self.values(holder, frame):
             found: list[Value] = []
             if isinstance(base, Written) and isinstance(base.term, Items):
@@ -279,8 +283,10 @@ class Evaluator:
                     found = [Written(Items(base.term.kind, [Op("*", (holder,))]), frame)]
                 else:
                     found = [*self._elements(base.term, base.frame, self._known(key, frame))]
-                is_open = True
-            elif isinstance(base, Suspended):
+                is_open, is_empty = True, is_empty or not found
+                yield from found
+                continue
+            if isinstance(base, Suspended):
                 found = [*self._run(base)]
             elif isinstance(base, Class) or (isinstance(base, External) and _is_type(base.name)):
                 found = [base]  # a generic
@@ -292,8 +298,8 @@ class Evaluator:
                 continue
             is_open |= not found and not self.frameworks.roles(getattr(base, "name", "?"))
             yield from found or [Derived(getattr(base, "name", "?"), term, frame)]
-        if is_open:
-            yield from self._all(self._stored(holder, frame))
+        stored = [*self._all(self._stored(holder, frame))] if is_open else []
+        yield from stored or [Derived("?", term, frame)] * is_empty
 
     def _known(self, key: Term | None, frame: Frame) -> Const | None:
         is_simple = key is not None and isinstance(bare(key), Const | Param)
@@ -379,7 +385,7 @@ class Evaluator:
         if short == "type" and len(call.args) == 1:
             owners = [v.of for v in self.typed(call.args[0], frame) if isinstance(v, Instance)]
             return owners or (UNKNOWN,)
-        is_wrapper = call.is_decorator or roles & _DECORATORS
+        is_wrapper = call.is_decorator or (roles & _DECORATORS and "any-guards" not in roles)
         if not is_wrapper or roles & KERNEL_MAKERS or not call.args:
             return (Derived(name, call, frame),)
         wrapped = self.values(call.args[0], frame)

@@ -20,6 +20,7 @@ class Record(NamedTuple):
     attributes: str = ""  # the words that follow a dot
     is_triggered: bool = False  # some rule may have work here
     may_launch: bool = False
+    is_guard_copy: bool = False  # it may be what `devguard vendor` wrote
     error: tuple[str, int] | None = None
 
 

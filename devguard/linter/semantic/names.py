@@ -10,6 +10,7 @@ from devguard.linter.syntax import search
 from devguard.linter.syntax.outline import NO_CLASS
 from devguard.linter.syntax.terms import Call, Import, Local, Name, Scope, Term, bare, last_name
 
+GUARD_COPY = "__devguard__"  # what `devguard vendor` writes binds this name
 Binding = Written | External | Namespace
 
 
@@ -136,15 +137,21 @@ def imported(package: Package, entry: Import, importer: Module) -> list[Binding]
 
 def member(package: Package, location: Location, name: str) -> list[Binding]:
     """An attribute of a module."""
-    if package.frameworks.configured:
-        dotted = f"{package.dotted(location)}.{name}"
-        if package.frameworks.is_configured(dotted):
-            return [External(dotted)]
     module = package.module_at(location)
+    if listed := module and as_listed(package, module, name):
+        return [listed]
     if found := module and global_name(package, module, name, len(module.units)):
         return found
     submodule = package.child(location, name)
     return [Namespace(submodule) if submodule else External(f"{package.dotted(location)}.{name}")]
+
+
+def as_listed(package: Package, module: Module, name: str) -> External | None:
+    """A global that the config describes, or one of a copy of devguard's guard, is not read."""
+    if module.candidates(GUARD_COPY) and package.frameworks.roles(f"devguard.{name}"):
+        return External(f"devguard.{name}") if name in (module.exports or ()) else None
+    dotted = f"{package.dotted(module.path)}.{name}" if package.frameworks.configured else ""
+    return External(dotted) if package.frameworks.is_configured(dotted) else None
 
 
 def reads(name: str, frame: Frame) -> list[Written]:

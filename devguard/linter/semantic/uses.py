@@ -43,6 +43,7 @@ _MAX_STEPS = 4
 _UNNAMED = ("__call__", "__init__", "forward")  # they run when an object or its class is called
 _SAME = ("__call__", "__wrapped__", "__func__", "fn", "func")
 _OF_CONTAINERS = (*LOOKUPS, "values", "items", "copy", "popleft")
+_CONTAINERS_OWN = frozenset((*dir(list), *dir(dict), *dir(set)))
 _PASSING = (terms.ITEM, terms.STAR, terms.ENTERED, terms.AWAIT, "And", "Or", "Add", "BitOr")
 
 
@@ -121,7 +122,7 @@ class Follower:
                 yield from self._passed(term, user, frame, trail)
         elif route == (RUN,) and (isinstance(user, With) or _runs(user)):
             assert isinstance(user, With | Op)
-            yield Use("call", frame, user)
+            yield Use("call", frame, user, term=term)
         elif isinstance(user, Local | Choice) or (isinstance(user, Op) and user.name in _PASSING):
             yield from self.follow(user, frame, trail)
         elif trail.is_class and isinstance(user, Items | Store | Jump):
@@ -303,7 +304,9 @@ class Follower:
             "keeps-receiver" in self._evaluator.frameworks.roles(user.name)
         ):
             yield from self.follow(user, frame, trail.then(CALL))
-        elif trail.is_held and first == CALL:  # a namespace or a named tuple
+        elif (
+            trail.is_held and first == CALL and user.name not in _CONTAINERS_OWN
+        ):  # a namespace or a named tuple
             yield from self.follow(user, frame, trail)
 
     def _called(self, call: Call, frame: Frame, trail: Trail) -> Found:
@@ -345,7 +348,7 @@ class Follower:
         elif (trail.route == (RUN,) and roles & {"collections", "consumers"}) or (
             "callers" in roles and trail.route == (CALL,)
         ):
-            yield Use("call", frame, call)
+            yield Use("call", frame, call, term=term)
         elif roles & {"collections", "mappings", "consumers"}:
             yield from self.follow(call, frame, trail._replace(is_held=True))
         elif call.is_decorator or roles & {"wrappers", "caches", *KERNEL_MAKERS}:

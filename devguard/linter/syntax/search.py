@@ -7,14 +7,14 @@ from devguard.linter.syntax.source import WORD, Source
 
 SUPPRESSION = "devguard:"
 _GAP = r"(?:[\s\\]|#[^\n]*\n)*"
-_ATTRIBUTE = re.compile(r"\.[ \t]*(\w+)")
+_ATTRIBUTE = re.compile(r"\.[\s\\]*(\w+)")
 _IMPORTED = re.compile(r"import\b(?:[ \t\\\n]*\((?:[^)#]+|#.*\n)*|(?:.*\\\n)*.*)")
 _INDEXED_CALL = re.compile(rf"\](?=[\s\\#()]){_GAP}(?:\){_GAP})*\(")
-_STORE = re.compile(r"(?:\]|\.\w+[ \t]*(?::[^=\n]*)?)[ \t]*=(?!=)")
+_STORE = re.compile(r"(?:\]|\.\s*\w+[ \t]*(?::[^=\n]*)?)[ \t)]*=(?!=)")
 # Apart, since a pattern that starts with a literal is searched for many times faster.
-_DEVICE_ARGUMENT = re.compile(r"device(?<!\.device)[ \t]*=(?!=)")
+_DEVICE_ARGUMENT = re.compile(r"device(?<!\.device)[\s\\]*=(?!=)")
 _LIKE = re.compile(r"_like\b")
-_MOVE = re.compile(r"\.(?:new_|(?:to|cuda|xpu|npu)[ \t]*\()")
+_MOVE = re.compile(r"\.[\s\\]*(?:new_|(?:to|cuda|xpu|npu)[\s\\)]*\()")
 _PUNCTUATION = re.compile(r"[()\n]|=(?<![=!<>]=)(?!=)")
 
 
@@ -50,7 +50,7 @@ def stored_into(source: Source, start: int, end: int) -> Iterator[tuple[str, boo
         annotated, colon, _ = text[text.rfind("\n", 0, at) + 1 : at].partition(":")
         name = annotated.replace(".", "").replace(",", " ").replace("(", " ").split()[-1:]
         if not (colon and name and name[0].isidentifier() and not _is_header(annotated)):
-            yield before(source, at), found[0][0] == "]"
+            yield ")" if source.masked[at] == "(" else before(source, at), found[0][0] == "]"
 
 
 def _is_header(text: str) -> bool:
@@ -73,15 +73,12 @@ def is_probed(source: Source, word: str, start: int, end: int) -> bool:
     if word == "get" or "KeyError" in code or "LookupError" in code:
         return True
     for at in source.occurrences(word, start, end) if word.isidentifier() else ():
-        earlier = source.masked[max(at - 400, start) : at + 1].replace("(", " ").split()
+        earlier = source.masked[max(at - 400, start) : at].rpartition("=")[2]
         following = after(source, at + len(word))
         if following.startswith("["):
             following = after(source, source.closing(at + len(word)))
-        if (
-            earlier[-2:-1] == ["in"]
-            or earlier[-1][0] == "."
-            or following.startswith((".get", "is"))
-        ):
+        is_asked = "in" in WORD.findall(earlier)[-3:] and ":" not in earlier.rpartition(" in")[2]
+        if is_asked or following.lstrip(")").startswith((".get", "is")):
             return True
     return False
 
