@@ -11,7 +11,7 @@ from devguard import __version__
 from devguard.linter.driver.config import FORMATS
 from devguard.linter.errors import DevguardError
 
-_COMMANDS = ("check", "list", "rule", "selftest")
+_COMMANDS = ("check", "list", "rule", "vendor", "selftest")
 _RECURSION_LIMIT = 25_000  # the visitor recurses over the longest chains that `limits.py` allows
 
 
@@ -68,6 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_file_options(listing, FORMATS[:3])
     rule = commands.add_parser("rule", help="explain a rule, or list them all")
     rule.add_argument("code", nargs="?", metavar="CODE")
+    vendor = commands.add_parser("vendor", help="copy the guard into a project, for `--fix` to use")
+    vendor.add_argument("path", metavar="PATH", help="a .py file, or a folder for _devguard.py")
     commands.add_parser("selftest", help="run the two-GPU checks on this machine")
     return parser
 

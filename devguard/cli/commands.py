@@ -96,10 +96,11 @@ def check_command(args: Namespace) -> int:
         sys.stdout.write(machine.github(new))
     else:
         layout = text.statistics if args.statistics else getattr(text, args.output_format)
-        ending = text.summary(new, job.fixed, len(findings) - len(new), bool(job.problems))
+        ending = text.summary(new, job.tally.fixed, len(findings) - len(new), bool(job.problems))
         terminal.write([*layout(new), *(() if args.quiet else ending)])
     if baseline:
         _warn_of_stale(baseline, job)
+    _suggest_vendoring(job, args.quiet)
     return _finish(job.problems, status)
 
 
@@ -120,6 +121,15 @@ def _warn_of_stale(baseline: Baseline, job: Job) -> None:
         terminal.say("warning", f"{len(stale):,} stale in all; `--write-baseline` drops them")
 
 
+def _suggest_vendoring(job: Job, quiet: bool) -> None:
+    more, fewer = job.tally.more_fixes, job.tally.fewer_lines
+    gains = [f"fix {more:,} more"] * bool(more) + ["write a smaller diff"] * bool(fewer)
+    if gains and not quiet:
+        sys.stdout.flush()
+        copy = "with the guard that `devguard vendor PATH` copies into your package"
+        terminal.say("hint", f"{copy}, `--fix` would {' and '.join(gains)}")
+
+
 def _diff(job: Job, baseline: Baseline | None, quiet: bool) -> int:
     from devguard.linter.report.diff import write_diff
 
@@ -129,6 +139,7 @@ def _diff(job: Job, baseline: Baseline | None, quiet: bool) -> int:
     if not quiet:
         fixes = text.count(sum(change.fixed for change in changes), "finding")
         terminal.say("would fix", f"{fixes} in {text.count(len(changes), 'file')}")
+    _suggest_vendoring(job, quiet)
     return _finish(job.problems, int(bool(changes)))
 
 
@@ -140,6 +151,13 @@ def list_command(args: Namespace) -> int:
     else:
         terminal.write(text.launches(rows))
     return _finish(job.problems, 0)
+
+
+def vendor_command(args: Namespace) -> int:
+    from devguard.cli.vendor import vendor
+
+    terminal.say("wrote", shown_path(vendor(args.path)))
+    return 0
 
 
 def rule_command(args: Namespace) -> int:

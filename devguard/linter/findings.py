@@ -49,9 +49,33 @@ class FunctionId(NamedTuple):
     name: str  # qualified by its classes and functions
 
 
+Position = tuple[int, int]  # a row and a column
+
+
+class Tensor(NamedTuple):
+    """A variable whose device a `with` could select."""
+
+    name: str
+    bound_at: int  # tells apart the values that one name holds
+    is_sure: bool  # else it is a tensor only if the callers pass one
+    is_read: bool  # the code would have raised by now if it were None
+    sources: tuple[tuple[FunctionId, str], ...]  # the parameters that it comes from
+
+
+class Block(NamedTuple):
+    """Sibling statements to put in a `with`, by where the first and the last one start."""
+
+    first: Position
+    last: Position
+    tensors: tuple[Tensor, ...]  # any of these will do; the first is best
+
+
 class Fix(NamedTuple):
-    action: str  # "guard" the statement, or "move" the tensor that the call makes
-    tensors: tuple[str, ...]  # any of these will do; the first is best
+    """Either the blocks or a decorator on the function will do."""
+
+    blocks: tuple[Block, ...]
+    function: Position | None  # of its `def`, unless no decorator can guard it
+    backends: frozenset[str]  # the accelerators that the guard must switch
 
 
 class Step(NamedTuple):
@@ -85,6 +109,7 @@ class Finding(NamedTuple):
     obstacle: str = ""  # why there is no fix
     way: WayIn | None = None
     entry_points: tuple[FunctionId, ...] = ()
+    wants_guard: bool = False  # it would have a fix if the project had devguard's guard
 
     @property
     def path(self) -> str:

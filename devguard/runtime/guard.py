@@ -17,6 +17,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 __all__ = ["device_context", "guarded"]
+__devguard__ = "guard"  # how the linter knows a copy of this file
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Switch = AbstractContextManager[Any]

@@ -15,7 +15,7 @@ COMMAND = [sys.executable, "-m", "devguard"]
 KERNEL = "import torch\nimport triton\n\n\n@triton.jit\ndef bump(x):\n    pass\n\n\n"
 BARE = KERNEL + "def run(x: torch.Tensor):\n    bump[(1,)](x)\n"
 BARE_ROW = 11
-GUARD = "with torch.cuda.device(x.device if x.is_cuda else -1):"
+GUARD = 'with torch.cuda.device(x.device if x.device.type == "cuda" else -1):'
 
 
 class Outcome(NamedTuple):

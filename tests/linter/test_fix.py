@@ -7,7 +7,7 @@ import pytest
 from linter_support import BARE, FIXTURES, GUARD, KERNEL
 
 CASES = sorted(FIXTURES.glob("fix/*.py"))
-HELPER = "import torch\n\ndef on(device):\n    return torch.cuda.device(device)\n"
+HELPER = "import torch\n\ndef on(device):\n    return torch.cuda.device(device.index)\n"
 USER = KERNEL + "from lib.scope import on\n\ndef safe(x):\n    with on(x.device):\n"
 USER += "        bump[(1,)](x)\n"
 
@@ -31,7 +31,6 @@ def test_before_and_after(case, project):
         ("def f(x: torch.Tensor | None):\n    bump[(1,)](x)\n", "provably a tensor"),
         ("def f(x):\n    if x is not None:\n        x.stride(0)\n    bump[(1,)](x)\n", "provably"),
         ("def f(n):\n    x = torch.empty(n, pin_memory=True)\n    bump[(1,)](x)\n", "provably"),
-        ("def f(x_cpu: torch.Tensor):\n    bump[(1,)](x_cpu)\n", "provably a tensor"),
         ("def f(x: torch.Tensor):\n    a = (x,)\n    x = 1\n    bump[(1,)](*a)\n", "provably"),
         ("def f(x: torch.Tensor):\n    assert x.is_pinned()\n    bump[(1,)](x)\n", "provably"),
         ("def f(x: torch.Tensor, y):\n    return bump[(1,)](x), bump[(1,)](y)\n", "shares its"),
@@ -82,10 +81,10 @@ def test_stray_tensors_and_false_guards_are_repaired(project):
     """
     after = f"""
         def f(x: torch.Tensor):
-            out = torch.empty(8, device=x.device)
-            table = torch.arange(8).to(x.device)
-            with torch.device(x.device):
-                {GUARD}
+            {GUARD}
+                out = torch.empty(8, device="cuda")
+                table = torch.arange(8).cuda()
+                with torch.device(x.device):
                     bump[(1,)](out, table, x)
     """
     assert project.fixed(before) == dedent(after)
@@ -104,14 +103,10 @@ def test_a_functions_own_import_of_torch_is_used(project):
     assert project.read("ops.py") == source.replace("    k[", f"    {GUARD}\n        k[")
 
 
-def test_a_hidden_name_is_declined(project):
-    source = "def f(x, torch):\n    x = x.contiguous()\n    bump[(1,)](x)\n"
-    other = "def g(x: torch.Tensor):\n    bump[(1,)](x)\n"
-    assert project.fixed(source + other).startswith(f"{source}def g(x: torch.Tensor):\n    {GUARD}")
-    status, out, err = project.run("--fix")
-    assert status == 1
-    assert "[*]" not in out
-    assert "name is taken" in err
+def test_a_hidden_name_is_imported_under_another(project):
+    fixed = project.fixed("def f(x, torch):\n    x = x.contiguous()\n    bump[(1,)](x)\n")
+    assert "import torch as _torch\n" in fixed
+    assert GUARD.replace("torch", "_torch") in fixed
 
 
 @pytest.mark.parametrize(
@@ -122,7 +117,7 @@ def test_a_hidden_name_is_declined(project):
         ({"lib/user.py": ""}, [GUARD]),  # nothing uses the helper
         (
             {"lib/user.py": "", "pyproject.toml": '[project]\ndependencies = ["triton-devguard"]'},
-            ["from devguard import device_context", "with device_context(x):"],
+            ["from devguard import guarded", "@guarded"],
         ),
         (
             {"pyproject.toml": '[tool.devguard]\nfix-guard = "vendor.pin"'},

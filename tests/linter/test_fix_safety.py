@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from linter_support import BARE, GUARD, KERNEL
 
-from devguard.fix import changes, edits
+from devguard.linter.fix import changes, edits
 
 BLOCKS = [
     "if n:\n{}",
@@ -42,7 +42,7 @@ def nest(block, body):
 class Unguard(ast.NodeTransformer):
     def visit_With(self, node):
         self.generic_visit(node)
-        return node.body if "is_cuda" in ast.unparse(node.items[0]) else node
+        return node.body if "cuda" in ast.unparse(node.items[0]) else node
 
 
 @settings(
@@ -71,9 +71,10 @@ def test_only_a_guard_is_added(project, blocks, launch, in_class, step, newline,
     data = (project.root / "ops.py").read_bytes()
     fixed = data.decode(encoding)
     assert fixed.encode(encoding) == data
-    assert fixed.count(GUARD) == 1
+    words, guard = "".join(fixed.split()), "".join(GUARD.split())
+    assert words.count(guard) == 1
     assert ast.dump(Unguard().visit(ast.parse(fixed))) == ast.dump(ast.parse(text))
-    assert "".join(fixed.replace(GUARD, "").split()) == "".join(text.split())
+    assert words.replace(guard, "") == "".join(text.split())
     assert not {"\r", "\n"} & set(fixed.replace(newline, ""))
     assert fixed.endswith(newline) == bool(ending)
 

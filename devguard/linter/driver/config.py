@@ -10,10 +10,10 @@ import tomli
 
 from devguard.linter.errors import DevguardError
 from devguard.linter.findings import RULES
+from devguard.linter.fix.context import FIX_GUARD
 
 FORMATS = ("full", "concise", "json", "github", "sarif")
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
-FIX_GUARD = re.compile(rf"({_DOTTED}\.\w+)(?:\(tensor((?:\.\w+)*)\))?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,8 @@ class Config:
 
     @property
     def all_guards(self) -> tuple[str, ...]:
-        return (*self.guards, self.fix_guard.partition("(")[0]) if self.fix_guard else self.guards
+        name = self.fix_guard.removeprefix("@").partition("(")[0]
+        return (*self.guards, name) if name else self.guards
 
     def matches(self, path: str, patterns: tuple[str, ...]) -> bool:
         """Whether a pattern matches the path, a folder above it, or the name of either."""
@@ -145,7 +146,8 @@ def _parse(table: object, path: str) -> Config:
         raise DevguardError(f"{path}: `output-format` must be one of {', '.join(FORMATS)}")
     if config.fix_guard and not FIX_GUARD.fullmatch(config.fix_guard):
         raise DevguardError(
-            f"{path}: `fix-guard` must look like `package.guard` or `package.guard(tensor.device)`"
+            f"{path}: `fix-guard` must look like `package.guard`, `package.guard(tensor.device)` "
+            "or `@package.guard`"
         )
     return replace(config, baseline=config.baseline and os.path.join(config.root, config.baseline))
 

@@ -3,24 +3,24 @@
 import os
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from devguard.linter.driver.config import Config, Configs
+from devguard.linter.driver.config import Config, Configs, read_toml
+from devguard.linter.driver.discovery import project_file
 from devguard.linter.driver.project import Project
 from devguard.linter.driver.records import Checked, Pending
 from devguard.linter.driver.suppressions import Suppressions
 from devguard.linter.driver.through import Through
 from devguard.linter.findings import Finding, Listed, Problem
+from devguard.linter.fix.context import FixContext
 
-if TYPE_CHECKING:
-    from devguard.linter.fix.guard_choice import FixContext
+_GUARD_NAMES = ("guarded", "device_context")
 
 
 class Run:
-    def __init__(self, project: Project, named: set[str], configs: Configs) -> None:
+    def __init__(self, project: Project, top: str, named: set[str], configs: Configs) -> None:
         self.project = project
         self.named = named
-        self._configs = configs
+        self._top, self._configs = top, configs
         self._codes: dict[str, set[str]] = {}
         folders = {project.folder_of(path) for path in project.records}
         strict = frozenset(each for each in folders if configs.of(each).strict)
@@ -41,7 +41,7 @@ class Run:
             ]
             found += [each for each in verdicts.findings if each.path in self.named]
         once = {finding.order: finding for finding in reversed(found)}
-        kept = [finding for finding in once.values() if not self._silenced(finding)]
+        kept = [self._settled(each) for each in once.values() if not self._silenced(each)]
         for path, comments in self._comments.items():
             is_whole = path in self.named and not self._verdicts[path].errors
             if is_whole and "DG008" in self._enabled(path):
@@ -106,14 +106,23 @@ class Run:
         first = {each[0]: each for each in reversed(errors) if each[0] in self.named}
         return (Problem(*each) for each in first.values())
 
-    def fix_context(self) -> "FixContext":
-        from devguard.linter.driver.config import read_toml
-        from devguard.linter.driver.discovery import project_file
-        from devguard.linter.fix.guard_choice import FixContext
+    def _settled(self, finding: Finding) -> Finding:
+        """Without its fix, if that needs a guard which the project does not have."""
+        if finding.fix is None or self.fix_context.can_apply(finding.path, finding.fix):
+            return finding
+        obstacle = finding.obstacle or "it serves another backend, so set `fix-guard`"
+        return finding._replace(fix=None, obstacle=obstacle, wants_guard=True)
 
-        package = self.project.package
-        file = project_file(package.top)
+    @cached_property
+    def fix_context(self) -> FixContext:
+        project, records, file = self.project, self.project.records, project_file(self._top)
         needs = read_toml(file).get("project", {}).get("dependencies", []) if file else []
-        helpers = [helper for each in self._verdicts.values() for helper in each.helpers]
-        fix_guard = self._configs.of(package.top).fix_guard
-        return FixContext(package, self.project.setters, fix_guard, [*map(str, needs)], helpers)
+        return FixContext(
+            lambda: project.package,
+            project.setters,
+            self._configs.of(self._top).fix_guard,
+            [*map(str, needs)],
+            [helper for each in self._verdicts.values() for helper in each.helpers],
+            [path for path, record in records.items() if record.is_guard_copy],
+            [p for p, r in records.items() if any(name in r.imported for name in _GUARD_NAMES)],
+        )

@@ -1,165 +1,179 @@
 """Edits one unit twice over: as text, and as the tree that the edited text must parse to."""
 
 import ast
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from devguard.linter.errors import SourceError
-from devguard.linter.findings import Finding
-from devguard.linter.fix.guard_choice import Guard
-from devguard.linter.fix.statements import Names, Statement, simple_statements
+from devguard.linter.findings import Position
+from devguard.linter.fix.statements import FUNCTIONS, Statement, first_row, meaning, statements
+from devguard.linter.fix.style import Style
 from devguard.linter.fix.verify import parse, verify
 from devguard.linter.syntax.source import Source
 
 # These comments speak about the line after them, so they move into the block with it.
-_DIRECTIVE = re.compile(r"\s*#\s*(?:pyre-|pyrefly:|pylint: ?disable-next|pyright:|ty:)")
+_DIRECTIVES = ("#pyre-", "#pyrefly:", "#pylint:disable-next", "#pyright:", "#ty:")
 
 
 @dataclass
-class _Block:
-    statements: list[Statement] = field(default_factory=list)
-    tensors: tuple[str, ...] = ()
+class Wrap:
+    """Siblings to put in a `with`."""
+
+    first: Statement
+    last: Statement
+    contexts: list[tuple[str, int]]  # any will do; each with where its tensor was bound
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        node = self.first.node
+        return first_row(node), node.col_offset, -(self.last.node.end_lineno or 0)
 
 
 class UnitEditor:
-    """`lines` keep their own line ends. They are edited in place, and none is added or removed."""
+    """`lines` keep their own line ends. A new line is put in front of an old one, in its item."""
 
-    def __init__(self, lines: list[str], first_row: int, step: str, newline: str) -> None:
+    def __init__(self, lines: list[str], first: int, step: str, newline: str, style: Style) -> None:
         self._indented = lines[0][:1] in " \t"
         self.lines = [f"if 1:{newline}"] * self._indented + lines
-        self._offset = first_row - 1 - self._indented
-        self._step, self._newline = step, newline
+        self._heads = [""] * len(self.lines)
+        self._offset = first - 1 - self._indented
+        self._step, self._newline, self._style = step, newline, style
         self._before = "".join(self.lines)
         self._tree = parse(self._before)
         self._in_string = _starts_in_string(self.lines)
         self._by_row: dict[int, list[Statement]] = {}
-        for each in simple_statements(self._tree):
-            for row in range(each.node.lineno, (each.node.end_lineno or 0) + 1):
+        for each in statements(self._tree):
+            for row in range(first_row(each.node), each.node.lineno + 1):
                 self._by_row.setdefault(row, []).append(each)
 
-    def meanings(self, name: str, findings: list[Finding]) -> set[str]:
-        """What the name stands for where these findings are."""
-        names = Names(name)
-        return {names.meaning(self._statement(finding)) for finding in findings}
-
-    def apply(self, findings: list[Finding], guard: Guard | None) -> list[str]:
-        """The edited lines, once verified. Edits go from the end, so that positions stay true."""
-        blocks = self._blocks([f for f in findings if f.fix and f.fix.action == "guard"])
-        moves = [
-            (self._call(f), f.fix.tensors[0]) for f in findings if f.fix and f.fix.action == "move"
-        ]
-        for call, tensor in sorted(moves, key=lambda move: _end(move[0]), reverse=True):
-            self._move(call, f"{tensor}.device")
-        if guard:
-            for block in reversed(blocks):
-                self._wrap(block, guard.on(block.tensors[0]))
-        verify(self._tree, self._before, "".join(self.lines))
-        return self.lines[self._indented :]
-
-    def _column(self, row: int, offset: int) -> int:
-        """`ast` counts UTF-8 bytes."""
-        return len(self.lines[row - 1].encode()[:offset].decode())
-
-    def _statement(self, finding: Finding) -> Statement:
-        row, column = finding.span.row - self._offset, finding.span.column - 1
+    def statement(self, position: Position) -> Statement:
+        """The one that starts there."""
+        row, column = position[0] - self._offset, position[1] - 1
         for each in reversed(self._by_row.get(row, ())):
-            if each.node.lineno < row or self._column(row, each.node.col_offset) <= column:
+            if each.node.lineno > row or self._column(each.node) <= column:
                 return each
-        raise SourceError("not fixed: the statement was not found", finding.span.row)
+        raise SourceError("not fixed: the statement was not found", position[0])
 
-    def _call(self, finding: Finding) -> ast.Call:
-        end = finding.span.end_row - self._offset, finding.span.end_column - 1
-        for node in ast.walk(self._statement(finding).node):
-            if isinstance(node, ast.Call) and (node.end_lineno, self._column(*_end(node))) == end:
-                return node
-        raise SourceError("not fixed: the call was not found", finding.span.row)
+    def meaning(self, name: str, position: Position) -> str:
+        return meaning(name, self.statement(position))
 
-    def _blocks(self, findings: list[Finding]) -> list[_Block]:
-        """Launches that follow one another share a block, as long as they share a tensor."""
-        blocks: list[_Block] = []
-        for finding in findings:
-            statement, tensors = (
-                self._statement(finding),
-                finding.fix.tensors if finding.fix else (),
-            )
-            last = blocks[-1].statements[-1] if blocks else None
-            if last and last.node is statement.node:
-                continue
-            if last and last.block is statement.block and last.position + 1 == statement.position:
-                shared = [
-                    t for t in blocks[-1].tensors if t in tensors and t not in _assigned(last.node)
-                ]
-                if shared:
-                    blocks[-1].statements.append(statement)
-                    blocks[-1].tensors = tuple(shared)
-                    continue
-            blocks.append(_Block([statement], tensors))
-        return blocks
+    def apply(self, wraps: list[Wrap], decorators: dict[Position, str]) -> list[str]:
+        """The edited lines, once verified."""
+        for position, name in decorators.items():
+            self._decorate(self.statement(position).node, name)
+        for wrap in reversed(_merged(wraps)):  # inner ones first
+            self._wrap(wrap)
+        lines = [head + line for head, line in zip(self._heads, self.lines, strict=True)]
+        verify(self._tree, self._before, "".join(lines))
+        return lines[self._indented :]
 
-    def _replace(self, start: tuple[int, int], end: tuple[int, int], text: str) -> None:
-        if start[0] != end[0]:
-            raise SourceError(
-                "not fixed: the device is written over several lines", start[0] + self._offset
-            )
-        line = self.lines[start[0] - 1]
-        self.lines[start[0] - 1] = line[: self._column(*start)] + text + line[self._column(*end) :]
+    def _column(self, node: ast.stmt) -> int:
+        """`ast` counts UTF-8 bytes."""
+        return len(self.lines[node.lineno - 1].encode()[: node.col_offset].decode())
 
-    def _move(self, call: ast.Call, device: str) -> None:
-        value = ast.parse(device, mode="eval").body
-        keyword = next((each for each in call.keywords if each.arg == "device"), None)
-        if old := keyword.value if keyword else next(iter(call.args), None):
-            self._replace((old.lineno, old.col_offset), _end(old), device)
-            if keyword:
-                keyword.value = value
-            else:
-                call.args[0] = value
-        elif isinstance(call.func, ast.Attribute):
-            row, offset = _end(call.func)
-            self._replace((row, offset - len("cuda")), _end(call), f"to({device})")
-            call.func.attr, call.args = "to", [value]
+    def _above_directives(self, row: int) -> int:
+        while row and not self._in_string[row - 1] and _is_directive(self.lines[row - 1]):
+            row -= 1
+        return row
 
-    def _wrap(self, block: _Block, context: str) -> None:
-        first, lines, newline = block.statements[0], self.lines, self._newline
-        start, end = first.node.lineno - 1, block.statements[-1].node.end_lineno or 0
-        column = self._column(start + 1, first.node.col_offset)
-        head, indent = lines[start][:column], _indent(lines[start])
-        step = self._step
-        if head.strip():  # `if ready: launch(...)`
-            head, indent = head.rstrip() + newline, indent + step
-            lines[start] = indent + lines[start][column:]
+    def _decorate(self, function: ast.stmt, name: str) -> None:
+        """Innermost, so that the other decorators are given a plain function, as before."""
+        assert isinstance(function, FUNCTIONS)
+        indent = _indent(self.lines[function.lineno - 1])
+        self._heads[self._above_directives(function.lineno - 1)] += (
+            f"{indent}@{name}{self._newline}"
+        )
+        function.decorator_list.append(ast.parse(name, mode="eval").body)
+
+    def _wrap(self, wrap: Wrap) -> None:
+        first, lines, newline, step = wrap.first, self.lines, self._newline, self._step
+        start, end = first_row(first.node) - 1, wrap.last.node.end_lineno or 0
+        column = self._column(first.node) if start + 1 == first.node.lineno else 0
+        opener, indent = lines[start][:column], _indent(lines[start])
+        if opener.strip():  # `if ready: launch(...)`
+            opener, indent = self._heads[start] + opener.rstrip() + newline, indent + step
+            self._heads[start], lines[start] = "", indent + lines[start][column:]
         else:
-            head, outer = (
-                "",
-                _indent(lines[getattr(first.parent and first.parent.node, "lineno", 1) - 1]),
-            )
-            step = (
-                indent.removeprefix(outer) if indent.startswith(outer) and indent != outer else step
-            )
-            while start and not self._in_string[start - 1] and _DIRECTIVE.match(lines[start - 1]):
-                start -= 1
+            parent = first.parent and first.parent.node
+            opener, outer = "", _indent(lines[getattr(parent, "lineno", 1) - 1])
+            if indent.startswith(outer) and indent != outer:
+                step = indent.removeprefix(outer)
+            start = self._above_directives(start)
         for row in range(start, end):
-            line = lines[row]
-            if line.strip() and not self._in_string[row]:
-                kept = len(indent) if line.startswith(indent) else 0
-                lines[row] = line[:kept] + step + line[kept:]
-        lines[start] = f"{head}{indent}with {context}:{newline}{lines[start]}"
-        nodes = [each.node for each in block.statements]
+            heads = self._heads[row].split(newline)
+            self._heads[row] = newline.join(_deeper(each, indent, step) for each in heads)
+            if not self._in_string[row]:
+                lines[row] = _deeper(lines[row], indent, step)
+        context = wrap.contexts[0][0]
+        self._heads[start] = opener + self._header(context, indent, step) + self._heads[start]
+        self._wrap_tree(wrap, context)
+
+    def _wrap_tree(self, wrap: Wrap, context: str) -> None:
+        """An inner `with` may stand in the place of the first or the last statement by now."""
+        block, first, last = wrap.first.block, wrap.first.node, wrap.last.node
+        start = (first.lineno, first.col_offset)
+        inside = [
+            number
+            for number, node in enumerate(block)
+            if start <= (node.lineno, node.col_offset) <= (last.lineno, last.col_offset)
+        ]
+        nodes = block[inside[0] : inside[-1] + 1]
         item = ast.withitem(ast.parse(context, mode="eval").body, None)
-        first.block[first.position : first.position + len(nodes)] = [ast.With([item], nodes, None)]
+        block[inside[0] : inside[-1] + 1] = [
+            ast.copy_location(ast.With([item], nodes, None), first)
+        ]
+
+    def _header(self, context: str, indent: str, step: str) -> str:
+        """Too long a line is broken at its last brackets, as ruff and black would."""
+        line, newline = f"{indent}with {context}:", self._newline
+        call = ast.parse(context, mode="eval").body
+        if len(line) <= self._style.line_length or not isinstance(call, ast.Call):
+            return line + newline
+        given = ast.get_source_segment(context, call.args[0]) or ""
+        function = context.removesuffix(f"({given})")
+        return newline.join([f"{indent}with {function}(", indent + step + given, f"{indent}):", ""])
 
 
-def _end(node: ast.expr) -> tuple[int, int]:
-    return node.end_lineno or 0, node.end_col_offset or 0
+def _merged(wraps: list[Wrap]) -> list[Wrap]:
+    """Outer ones first. Those that touch or overlap share a `with` if they share a tensor."""
+    done: list[Wrap] = []
+    for wrap in sorted(wraps, key=lambda each: each.order):
+        for other in reversed(done):
+            shared = [each for each in other.contexts if each in wrap.contexts]
+            is_sibling = other.first.block is wrap.first.block
+            gap = wrap.first.position - other.last.position if is_sibling else 2
+            is_inside = _start(wrap.last) <= _end(other.last)
+            if not is_inside and (gap < 1 or (shared and gap == 1)):
+                other.last, is_inside = wrap.last, True
+            if is_inside and shared:
+                other.contexts = shared
+                break
+            if is_inside:
+                done.append(wrap)
+                break
+        else:
+            done.append(wrap)
+    return done
+
+
+def _start(statement: Statement) -> tuple[int, int]:
+    return statement.node.lineno, statement.node.col_offset
+
+
+def _end(statement: Statement) -> tuple[int, int]:
+    return statement.node.end_lineno or 0, statement.node.end_col_offset or 0
+
+
+def _deeper(line: str, indent: str, step: str) -> str:
+    kept = len(indent) if line.startswith(indent) else 0
+    return line[:kept] + step + line[kept:] if line.strip() else line
 
 
 def _indent(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t\f"))].rpartition("\f")[2]
 
 
-def _assigned(node: ast.stmt) -> set[str]:
-    targets = [] if isinstance(node, ast.Expr) else ast.walk(node)
-    stored = (each for each in targets if isinstance(getattr(each, "ctx", None), ast.Store))
-    return set(map(ast.unparse, stored))
+def _is_directive(line: str) -> bool:
+    return "".join(line.split()).startswith(_DIRECTIVES)
 
 
 def _starts_in_string(lines: list[str]) -> list[bool]:
@@ -167,6 +181,6 @@ def _starts_in_string(lines: list[str]) -> list[bool]:
     plain = [line.rstrip("\r\n") + "\n" for line in lines]
     masked, found, offset = Source("".join(plain)).masked, [], 0
     for line in plain:
-        found.append(offset > 0 and masked[offset - 1] == '"')
+        found.append(offset > 0 and masked[offset - 1] in "\"'")
         offset += len(line)
     return found

@@ -1,67 +1,58 @@
-"""Finds the simple statements of an `ast` tree, and what a name means at each."""
+"""Finds the statements of an `ast` tree, and what a name means at each."""
 
 import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
 class Statement(NamedTuple):
     node: ast.stmt
     block: list[ast.stmt]
-    position: int
     parent: "Statement | None"
 
-
-def simple_statements(tree: ast.Module) -> Iterator[Statement]:
-    stack = [Statement(node, tree.body, n, None) for n, node in enumerate(tree.body)]
-    while stack:
-        statement = stack.pop()
-        fields = ("body", "orelse", "finalbody", "handlers", "cases")
-        blocks = [getattr(statement.node, name) for name in fields if hasattr(statement.node, name)]
-        stack += [Statement(node, b, n, statement) for b in blocks for n, node in enumerate(b)]
-        if not blocks:
-            yield statement
+    @property
+    def position(self) -> int:
+        return self.block.index(self.node)
 
 
-class Names:
-    """Tells whether one global name is in sight inside functions."""
+def statements(tree: ast.Module) -> Iterator[Statement]:
+    """Each comes before those inside it."""
+    queue = [Statement(node, tree.body, None) for node in tree.body]
+    for each in queue:
+        blocks = [getattr(each.node, name) for name in _BLOCKS if hasattr(each.node, name)]
+        queue += [Statement(node, block, each) for block in blocks for node in block]
+        if isinstance(each.node, ast.stmt):
+            yield each
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._is_local: dict[ast.stmt, bool] = {}
 
-    def meaning(self, statement: Statement) -> str:
-        """One of "global", "hidden", and "imported" if the function has imported the module."""
-        steps = [statement]
-        while (outer := steps[-1].parent) and not self._binds(outer.node):
-            steps.append(outer)
-        if outer is None:
-            return "global"
-        earlier = (node for step in steps for node in step.block[: step.position])
-        aliases = (
-            alias for node in earlier if isinstance(node, ast.Import) for alias in node.names
-        )
-        return (
-            "imported"
-            if any((a.name, a.asname) == (self._name, None) for a in aliases)
-            else "hidden"
-        )
+def first_row(node: ast.stmt) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
-    def _binds(self, function: ast.stmt) -> bool:
-        if function not in self._is_local:
-            self._is_local[function] = isinstance(
-                function, _FUNCTIONS
-            ) and self._name in _locals_of(function)
-        return self._is_local[function]
+
+def meaning(name: str, statement: Statement) -> str:
+    """One of "global", "hidden", and "imported" if the function has imported that module."""
+    steps = [statement]
+    while (outer := steps[-1].parent) and not _binds(outer.node, name):
+        steps.append(outer)
+    if outer is None:
+        return "global"
+    earlier = (node for step in steps for node in step.block[: step.position])
+    aliases = (alias for node in earlier if isinstance(node, ast.Import) for alias in node.names)
+    return "imported" if any((a.name, a.asname) == (name, None) for a in aliases) else "hidden"
+
+
+def _binds(function: ast.stmt, name: str) -> bool:
+    return isinstance(function, FUNCTIONS) and name in _locals_of(function)
 
 
 def _locals_of(function: ast.stmt) -> Iterator[str]:
     stack = list(ast.iter_child_nodes(function))
     while stack:
         node = stack.pop()
-        if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+        if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             yield node.name
             continue
         if isinstance(node, ast.arg):

@@ -1,7 +1,6 @@
 """Checks that edited text is the old program with only the intended edits."""
 
 import ast
-import re
 import sys
 import warnings
 
@@ -10,7 +9,7 @@ from devguard.linter.syntax.source import Source
 
 
 def normalised(text: str) -> str:
-    return re.sub(r"\r\n?", "\n", text)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse(text: str) -> ast.Module:

@@ -1,12 +1,30 @@
 """Replaces a file's contents all at once, or not at all."""
 
 import os
+import signal
 import stat
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from devguard.linter.errors import SourceError
 
 
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds back a request to end, so that the draft is never left behind."""
+    if sys.platform == "win32":
+        yield
+        return
+    held = signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@_uninterrupted()
 def replace_file(path: str, data: bytes, expected: bytes | None = None) -> None:
     """Keeps the mode, the owner and any symlink. With `expected`, the file must still hold that."""
     target = os.path.realpath(path)

@@ -1,0 +1,190 @@
+"""Finds the variables that hold one of a launch's tensors, and proves that they are tensors."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+from devguard.linter.devices import evidence
+from devguard.linter.devices.analysis import Analysis, Launch
+from devguard.linter.devices.model import HOST, is_given
+from devguard.linter.devices.placement import devices_of
+from devguard.linter.devices.ways import closure
+from devguard.linter.findings import Tensor
+from devguard.linter.fix.callers import Callers
+from devguard.linter.fix.signs import VIEWS, Signs, is_on_host, may_be_missing
+from devguard.linter.semantic import names
+from devguard.linter.syntax import terms
+from devguard.linter.syntax.terms import (
+    Attr,
+    Call,
+    Choice,
+    Const,
+    Index,
+    Items,
+    Local,
+    Name,
+    Op,
+    Param,
+    Statement,
+    Term,
+    bare,
+    last_name,
+)
+
+_HOLDERS = frozenset(("dict", "tuple", "list", "TensorDescriptor", "from_tensor", "reinterpret"))
+_ENOUGH = 6
+
+
+class Tensors:
+    def __init__(self, analysis: Analysis, launch: Launch) -> None:
+        self._analysis, self._launch, self._frame = analysis, launch, launch.frame
+
+    def at(self, statement: Statement) -> tuple[Tensor, ...]:
+        """Those whose device can be read just before the statement, best first."""
+        found: dict[str, Tensor] = {}
+        for term in self._variables:
+            if term.name not in found and (tensor := self._proved(term, statement)):
+                found[term.name] = tensor
+            if len(found) == _ENOUGH:
+                break
+        if any(each.is_sure for each in found.values()):
+            return tuple(sorted(found.values(), key=lambda each: not each.is_sure))
+        callers = Callers(self._analysis)
+        tensors = list(found.values())
+        while tensors and callers.doubts(tensors[0]):
+            del tensors[0]
+        return tuple(tensors)
+
+    def comes_from(self, param: Param) -> bool:
+        """Whether the launch is given the argument, an item of it, or a tensor made beside it."""
+        if param not in self._sources or is_on_host(param, self._launch.call.path):
+            return False
+        return not self._may_be_another_array or self._is_torchs(param)
+
+    def change_in_a_loop(self) -> bool:
+        """Whether its tensors are the items of a loop, and none is the same in every round."""
+        related = _related(self._launch.call, _same_device)
+        loop = self._launch.call.statement
+        while loop and loop.kind != "For":
+            loop = loop.parent
+        is_item = any(isinstance(each, Op) and each.name == terms.ITEM for each in related)
+        return bool(is_item and loop and not self.at(loop))
+
+    def _is_torchs(self, param: Param) -> bool:
+        statement = self._launch.call.statement
+        return bool(statement and self._signs(statement).proof(param))
+
+    @cached_property
+    def _sources(self) -> set[Term]:
+        return set(_related(self._launch.call, _placed_by))
+
+    @cached_property
+    def _variables(self) -> list[Local | Param | Name]:
+        """Inputs come before what is made from them, and values tested for None come last."""
+        related = _related(self._launch.call, _same_device)
+        found = [each for each in related if isinstance(each, Local | Param | Name)]
+        scope = self._frame.scope
+
+        def rank(term: Term) -> tuple[bool, bool]:
+            return may_be_missing(term, scope, ()), not isinstance(bare(term), Param)
+
+        return sorted((each for each in found if each.name.isidentifier()), key=rank)
+
+    @cached_property
+    def _may_be_another_array(self) -> bool:
+        """CuPy's and Numba's arrays have a `.shape` too, and torch's guard would fail on them."""
+        frameworks, module = self._analysis.frameworks, self._frame.definition.module
+        return any(module.mentions(each) for each in frameworks.words("array-packages"))
+
+    def _signs(self, statement: Statement) -> Signs:
+        arguments = frozenset(map(bare, self._launch.call.arguments))
+        return Signs(self._analysis, self._frame, statement, arguments, self._may_be_another_array)
+
+    def _proved(self, term: Local | Param | Name, statement: Statement) -> Tensor | None:
+        if not self._is_held(term, statement) or is_on_host(term, self._launch.call.path):
+            return None
+        signs = self._signs(statement)
+        proof = signs.proof(term)
+        if not proof or not self._is_callers(term):
+            return None
+        sources = tuple((frame.definition.id, param.name) for param, frame in proof.sources)
+        bound_at = _bound_at(term)
+        return Tensor(term.name, bound_at, proof.is_sure, signs.has_read(term), sources)
+
+    def _is_callers(self, term: Term) -> bool:
+        """Not if it is made on the current device, or on a `device` that is "cuda" by default."""
+        spots = self._analysis.nearby.tensor(term, self._frame)
+        made = [each.made.term for each in spots if each.made and isinstance(each.made.term, Call)]
+        asked = [bare(each.keywords.get("device", terms.NONE)) for each in made]
+        defaults = [each.default for each in asked if isinstance(each, Param)]
+        if any(isinstance(each, Const) and each.value for each in defaults):
+            return False
+        devices = devices_of(spots)
+        if HOST in devices:  # then it will do only if the others are on the host with it
+            others = {devices_of(each) for each in self._analysis.arguments(self._launch) if each}
+            devices = devices - {HOST} if others == {devices} else devices
+        return bool(devices) and all(map(is_given, devices))
+
+    def _is_held(self, term: Local | Param | Name, statement: Statement) -> bool:
+        """Whether its name has that value from the start of the statement up to the launch."""
+        frame, call = self._frame, self._launch.call
+        if isinstance(term, Name):
+            return names.home_of(term.name, frame) is not frame and not any(
+                isinstance(each, Local) for each in frame.scope.bindings.get(term.name, ())
+            )
+        since, until = _bound_at(term), max(call.start, statement.start)
+        if since > statement.start or term.name in frame.scope.declared:
+            return False
+        each = call.statement
+        while each := each and each.parent:  # a later round of a loop sees what this one binds
+            if each.kind in ("For", "While") and each.start >= since:
+                until = max(until, each.end)
+        others = frame.scope.bindings.get(term.name, ())
+        is_shared = any(term.name in child.declared for child in frame.scope.children)
+        return not is_shared and not any(since < _bound_at(each) <= until for each in others)
+
+
+def _bound_at(term: Term) -> int:
+    return term.at if isinstance(term, Local) else -1
+
+
+def _related(call: Call, step: Callable[[Term], Iterable[Term]]) -> list[Term]:
+    found: list[Term] = closure(list(call.arguments), step)
+    return found
+
+
+def _same_device(term: Term) -> Iterator[Term]:
+    """The parts that are on the term's device, if they are tensors."""
+    if isinstance(term, Local | Items) or terms.is_starred(term):
+        yield from term.parts()
+    elif isinstance(term, Choice) and len(term.arms) == 1:
+        yield term.arms[0][1]
+    elif isinstance(term, Index) or (isinstance(term, Attr) and term.name in VIEWS):
+        yield term.base
+    elif isinstance(term, Call):
+        word, func = last_name(term.func), term.func
+        device = term.keywords.get("device") or next(iter(term.args if word == "to" else ()), None)
+        device = device and bare(device)
+        if isinstance(device, Attr) and device.name == "device":
+            yield device.base
+        elif device and not (isinstance(device, Attr) and "device" not in term.keywords):
+            return  # `.to(torch.int32)` and `.to(x.dtype)` move nothing
+        elif word in _HOLDERS:
+            yield from term.arguments
+        elif word.endswith("_like"):
+            yield from term.args[:1]
+        elif isinstance(func, Attr) and (word in VIEWS or word == "data_ptr"):
+            yield func.base
+
+
+def _placed_by(term: Term) -> Iterator[Term]:
+    """Also what it may be chosen, taken or computed from."""
+    yield from _same_device(term)
+    if isinstance(term, Choice) or (isinstance(term, Op) and term.name in _COMBINING):
+        yield from term.parts()
+    elif isinstance(term, Call) and "device" not in term.keywords:
+        is_beside = last_name(term.func) not in (*evidence.SIZES, *_MOVING)
+        yield from (each for each in term.args if is_beside and not isinstance(bare(each), Attr))
+
+
+_COMBINING = (terms.ITEM, "Add", "Subtract", "Multiply", "Divide", "MatrixMultiply", "Or")
+_MOVING = ("to", "cuda", "cpu", "len", "int", "float", "bool", "min", "max", "cdiv", "range")
