@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from fp8_cases import assert_layer, assert_same, layouts, quick, varied, weights
+from fp8_cases import assert_layer, assert_same, layouts, quick, run_from_docs, varied, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -166,3 +166,10 @@ def test_without_fp8_arithmetic_it_dequantises(device, pretend, where, dtype):
 def test_meta_tensors_give_a_shape():
     x, (w, s) = torch.empty(2, 3, 256), weights(130, 256, "cpu")
     assert fp8_linear(x.to("meta"), w.to("meta"), s.to("meta")).shape == (2, 3, 130)
+
+
+def test_the_first_example_in_the_docs(device):
+    names = run_from_docs("FP8 layers")
+    y, z = names["y"], names["z"]
+    assert_layer(y, names["x"], wide(names["weight"], names["scale"]))
+    torch.testing.assert_close(z, torch.cat([y[:10, :256], y[10:, 512:]]), rtol=0.02, atol=0.05)
