@@ -66,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
 
     listing = commands.add_parser("list", help="show every launch with its verdict")
     _add_file_options(listing, FORMATS[:3])
+    listing.add_argument(
+        "--observed", metavar="FILE", help="compare with a report of `pytest --devguard-report`"
+    )
     rule = commands.add_parser("rule", help="explain a rule, or list them all")
     rule.add_argument("code", nargs="?", metavar="CODE")
     vendor = commands.add_parser("vendor", help="copy the guard into a project, for `--fix` to use")

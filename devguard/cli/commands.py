@@ -145,11 +145,15 @@ def _diff(job: Job, baseline: Baseline | None, quiet: bool) -> int:
 
 def list_command(args: Namespace) -> int:
     job = _job(args)
-    rows = job.launches()
-    if args.output_format == "json":
-        sys.stdout.write(machine.launches_json(rows))
+    if args.observed is not None:
+        from devguard.cli import observed
+
+        sites = observed.read(args.observed)  # first, so that a bad file is refused at once
+        observed.write(sites, job.launches(), job.paths, args.output_format)
+    elif args.output_format == "json":
+        sys.stdout.write(machine.launches_json(job.launches()))
     else:
-        terminal.write(text.launches(rows))
+        terminal.write(text.launches(job.launches()))
     return _finish(job.problems, 0)
 
 

@@ -1,8 +1,11 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
-from devguard import observed
+from devguard.cli import observed
+from devguard.linter.errors import DevguardError
 
 
 def row(filename, first, verdict, last=None):
@@ -45,7 +48,7 @@ def ops(tmp_path):
 def join(tmp_path):
     def join(sites, rows, roots=()):
         (tmp_path / "report.json").write_text(json.dumps({"version": 1, "sites": sites}))
-        return observed.join(str(tmp_path / "report.json"), rows, roots)
+        return observed.join(observed.read(str(tmp_path / "report.json")), rows, roots)
 
     return join
 
@@ -92,15 +95,39 @@ def test_a_launch_that_the_linter_missed_is_shown_only_under_the_listed_paths(jo
         assert [each.status for each in join(sites, [], [str(root)])] == ["not-listed"]
 
 
-def test_text(join, ops):
-    rows = [row(ops, line, "guarded") for line in (1, 2, 3)]
-    lines = observed.render(join([site(ops, 1), site(ops, 2, faults=1)], rows), lambda _: "ops.py")
+OPS = """import torch, triton
+
+@triton.jit
+def kernel(x): ...
+
+def forward(x):
+    with torch.cuda.device(x.device):
+        kernel[(1,)](x)
+        kernel[(1,)](x)
+        kernel[(1,)](x)
+"""
+
+
+def test_the_command(ops, tmp_path):
+    def listed(*options):
+        command = [sys.executable, "-m", "devguard", "list", "--no-cache", *options, "src"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    ops.parent.mkdir(parents=True)
+    ops.write_text(OPS)
+    sites = [site(ops, 8), site(ops, 9, faults=1, test="test_a[\x1b]")]
+    (tmp_path / "report.json").write_text(json.dumps({"version": 1, "sites": sites}))
     start = "`kernel` in `forward`: the linter says guarded;"
-    assert list(lines) == [
-        f"ops.py:3:5: not-reached {start} no test reached it",
-        f"ops.py:2:5: disagree {start} a fault in test_a.py::test_a",
+    assert listed("--observed", "report.json").stdout.splitlines() == [
+        f"src/pkg/ops.py:10:9: not-reached {start} no test reached it",
+        f"src/pkg/ops.py:9:9: disagree {start} a fault in test_a[\\x1b]",
         "3 launches: 1 agree, 1 disagree, 1 not reached.",
     ]
+    rows = json.loads(listed("--observed", "report.json", "--output-format", "json").stdout)
+    assert [row["observed"]["status"] for row in rows] == ["agree", "disagree", "not-reached"]
+    missing = listed("--observed", "missing.json")
+    assert (missing.returncode, missing.stdout) == (2, "")
+    assert "cannot read missing.json" in missing.stderr
 
 
 @pytest.mark.parametrize(
@@ -117,5 +144,5 @@ def test_text(join, ops):
 def test_a_bad_report_is_named(tmp_path, content, message):
     if content is not None:
         (tmp_path / "report.json").write_bytes(content)
-    with pytest.raises(observed.ReportError, match=message):
-        observed.join(str(tmp_path / "report.json"), [])
+    with pytest.raises(DevguardError, match=message):
+        observed.read(str(tmp_path / "report.json"))

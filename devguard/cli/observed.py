@@ -2,9 +2,16 @@
 
 import json
 import os
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from devguard.linter.errors import DevguardError
+from devguard.linter.findings import Listed
+from devguard.linter.report import machine, terminal
+from devguard.linter.report.safe import shown_path
+from devguard.linter.report.text import Line, count
 
 Row = Mapping[str, Any]  # one launch of `devguard list --output-format json`
 
@@ -19,10 +26,6 @@ _STATUSES = {
     "not-reached": "not reached",
     "not-listed": "unknown to the linter",
 }
-
-
-class ReportError(ValueError):
-    """The file is not a report that this release can read."""
 
 
 class Site(NamedTuple):
@@ -64,11 +67,11 @@ def read(path: str) -> list[Site]:
         version = report["version"]
         sites = [_site(entry) for entry in report["sites"]] if version == _VERSION else []
     except OSError as error:
-        raise ReportError(f"cannot read {path}: {error.strerror}") from error
+        raise DevguardError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
-        raise ReportError(f"{path} is not a report of `pytest --devguard-report`") from error
+        raise DevguardError(f"{path} is not a report of `pytest --devguard-report`") from error
     if version != _VERSION:
-        raise ReportError(f"{path} has version {version!r}, and this devguard reads {_VERSION}")
+        raise DevguardError(f"{path} has version {version!r}, and this devguard reads {_VERSION}")
     return [site for site in sites if site.launches]  # the others are leaks
 
 
@@ -79,7 +82,7 @@ def _site(entry: Mapping[str, Any]) -> Site:
     return Site(*(entry[name] for name in Site._fields))
 
 
-def join(report: str, rows: Iterable[Row], roots: Sequence[str] = ()) -> list[Joined]:
+def join(sites: Iterable[Site], rows: Iterable[Row], roots: Sequence[str] = ()) -> list[Joined]:
     """Each row with what the tests saw of it, then the launches that only the tests saw.
 
     `roots` are the paths that were listed. Launches elsewhere are another project's.
@@ -92,7 +95,7 @@ def join(report: str, rows: Iterable[Row], roots: Sequence[str] = ()) -> list[Jo
 
     seen: dict[int, list[Site]] = defaultdict(list)
     unlisted = []
-    for site in read(report):
+    for site in sites:
         filename = _listed_file(site, by_file)
         if found := _rows_at(site, {index: rows[index] for index in by_file.get(filename, ())}):
             for index in found:
@@ -159,22 +162,28 @@ def _saw(sites: Sequence[Site]) -> str:
         return "a fault that a test expected"
     if tested := sum(site.tested for site in sites):
         where = "from a backward" if _only_in_backward(sites) else "away from the test's device"
-        return f"safe in {_count(tested, 'launch', 'launches')} {where}"
+        return f"safe in {count(tested, 'launch')} {where}"
     return sites[0].note
 
 
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number:,} {one if number == 1 else many}"
-
-
-def render(joined: Sequence[Joined], shown_path: Callable[[str], str] = str) -> Iterator[str]:
+def render(joined: Sequence[Joined]) -> Iterator[Line]:
     """A line for each launch on which the two do not agree, then the totals."""
     order = list(_STATUSES)
     for row, status, detail, _ in sorted(joined, key=lambda each: -order.index(each.status)):
         if status != "agree":
             place = "{}:{row}:{column}".format(shown_path(row["filename"]), **row["location"])
             verdict = f"the linter says {row['verdict']}; " if row["verdict"] else ""
-            yield f"{place}: {status} `{row['kernel']}` in `{row['function']}`: {verdict}{detail}"
+            rest = f" `{row['kernel']}` in `{row['function']}`: {verdict}{detail}"
+            style = "bold red" if status == "disagree" else "yellow"
+            yield [(f"{place}: ", ""), (status, style), (rest, "")]
     counts = Counter(each.status for each in joined)
     tally = ", ".join(f"{counts[key]:,} {words}" for key, words in _STATUSES.items() if counts[key])
-    yield _count(len(joined), "launch", "launches") + (f": {tally}." if tally else ".")
+    yield [(count(len(joined), "launch") + (f": {tally}." if tally else "."), "")]
+
+
+def write(sites: list[Site], listed: list[Listed], roots: Sequence[str], form: str | None) -> None:
+    joined = join(sites, machine.launch_rows(listed), roots)
+    if form == "json":
+        sys.stdout.write(machine.dump([each.as_json() for each in joined]))
+    else:
+        terminal.write(render(joined))
