@@ -49,7 +49,11 @@ class FunctionId(NamedTuple):
     name: str  # qualified by its classes and functions
 
 
-Position = tuple[int, int]  # a row and a column
+class Place(NamedTuple):
+    """The outermost statement that starts no earlier than one point and holds another."""
+
+    after: tuple[int, int]  # a row and a column
+    holds: tuple[int, int]
 
 
 class Tensor(NamedTuple):
@@ -63,10 +67,10 @@ class Tensor(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Sibling statements to put in a `with`, by where the first and the last one start."""
+    """Sibling statements to put in a `with`."""
 
-    first: Position
-    last: Position
+    first: Place
+    last: Place
     tensors: tuple[Tensor, ...]  # any of these will do; the first is best
 
 
@@ -74,7 +78,7 @@ class Fix(NamedTuple):
     """Either the blocks or a decorator on the function will do."""
 
     blocks: tuple[Block, ...]
-    function: Position | None  # of its `def`, unless no decorator can guard it
+    function: Place | None  # of its `def`, unless no decorator can guard it
     backends: frozenset[str]  # the accelerators that the guard must switch
 
 

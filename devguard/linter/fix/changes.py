@@ -9,7 +9,7 @@ from itertools import count, pairwise
 from typing import NamedTuple
 
 from devguard.linter.errors import SourceError
-from devguard.linter.findings import Block, Finding, Position, Problem, Tensor
+from devguard.linter.findings import Block, Finding, Place, Problem, Tensor
 from devguard.linter.fix.callers import Callers
 from devguard.linter.fix.edits import UnitEditor, Wrap
 from devguard.linter.fix.guard_choice import Guard, GuardChoice
@@ -121,7 +121,7 @@ class FileEditor:
     def _edited_unit(
         self, editor: UnitEditor, unit: int, findings: list[Finding], imports: set[str]
     ) -> list[str]:
-        wraps, decorators, fixed = list[Wrap](), dict[Position, str](), 0
+        wraps, decorators, fixed = list[Wrap](), dict[Place, str](), 0
         chosen = [(f, f.fix, self._choice.best(self._module, f.fix)) for f in findings if f.fix]
         for finding, fix, guard in chosen:
             if guard and not guard.form and fix.function:
@@ -151,7 +151,7 @@ class FileEditor:
         return [each for each in block.tensors if not self._callers.doubts(each)]
 
     def _name(
-        self, guard: Guard, editor: UnitEditor, unit: int, at: Position, imports: set[str]
+        self, guard: Guard, editor: UnitEditor, unit: int, at: Place, imports: set[str]
     ) -> str:
         """What to call the guard at that statement. An import of it goes into `imports`."""
         plain = guard.member or guard.origin
@@ -167,7 +167,7 @@ class FileEditor:
         imports.add(line if name == plain else f"{line} as {name}")
         return name
 
-    def _is_free(self, name: str, guard: Guard, editor: UnitEditor, at: Position) -> bool:
+    def _is_free(self, name: str, guard: Guard, editor: UnitEditor, at: Place) -> bool:
         """A module that the file imports too late, or only for its types, can be imported again."""
         module = self._module
         tops = [module.definitions(unit)[0].scope for unit in module.candidates(name)]

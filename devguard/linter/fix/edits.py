@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from devguard.linter.errors import SourceError
-from devguard.linter.findings import Position
+from devguard.linter.findings import Place
 from devguard.linter.fix.statements import FUNCTIONS, Statement, first_row, meaning, statements
 from devguard.linter.fix.style import Style
 from devguard.linter.fix.verify import parse, verify
@@ -40,26 +40,27 @@ class UnitEditor:
         self._before = "".join(self.lines)
         self._tree = parse(self._before)
         self._in_string = _starts_in_string(self.lines)
-        self._by_row: dict[int, list[Statement]] = {}
-        for each in statements(self._tree):
-            for row in range(first_row(each.node), each.node.lineno + 1):
-                self._by_row.setdefault(row, []).append(each)
+        self._statements = list(statements(self._tree))
 
-    def statement(self, position: Position) -> Statement:
-        """The one that starts there."""
-        row, column = position[0] - self._offset, position[1] - 1
-        for each in reversed(self._by_row.get(row, ())):
-            if each.node.lineno > row or self._column(each.node) <= column:
+    def statement(self, place: Place) -> Statement:
+        after, held = (self._point(*each) for each in place)
+        for each in self._statements:
+            if after <= _start(each) and first_row(each.node) <= held[0] and held < _end(each):
                 return each
-        raise SourceError("not fixed: the statement was not found", position[0])
+        raise SourceError("not fixed: the statement was not found", place.holds[0])
 
-    def meaning(self, name: str, position: Position) -> str:
-        return meaning(name, self.statement(position))
+    def _point(self, row: int, column: int) -> tuple[int, int]:
+        """As `ast` counts."""
+        row -= self._offset
+        return row, len(self.lines[row - 1][: column - 1].encode())
 
-    def apply(self, wraps: list[Wrap], decorators: dict[Position, str]) -> list[str]:
+    def meaning(self, name: str, place: Place) -> str:
+        return meaning(name, self.statement(place))
+
+    def apply(self, wraps: list[Wrap], decorators: dict[Place, str]) -> list[str]:
         """The edited lines, once verified."""
-        for position, name in decorators.items():
-            self._decorate(self.statement(position).node, name)
+        for function, name in {self.statement(p).node: n for p, n in decorators.items()}.items():
+            self._decorate(function, name)
         for wrap in reversed(_merged(wraps)):  # inner ones first
             self._wrap(wrap)
         lines = [head + line for head, line in zip(self._heads, self.lines, strict=True)]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from devguard.linter.checks.claims import Claim
 from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import Ambient
-from devguard.linter.findings import Block, Finding, Fix, Position
+from devguard.linter.findings import Block, Finding, Fix, Place
 from devguard.linter.fix.decorators import takes_decorator
 from devguard.linter.fix.dependents import Dependents
 from devguard.linter.fix.tensors import Tensors
@@ -34,7 +34,7 @@ def with_fix(analysis: Analysis, claim: Claim) -> Finding:
     # The tensors of a loop may each be on another device, which only a `with` follows.
     if blocks and planner.tensors.change_in_a_loop():
         can_decorate = False
-    function = planner.position(launch.frame.scope.start) if can_decorate else None
+    function = planner.place(launch.frame.scope.start, launch.call.end) if can_decorate else None
     fix = Fix(blocks, function, _backends(analysis, launch)) if blocks or function else None
     return finding._replace(fix=fix, obstacle=obstacle)
 
@@ -52,11 +52,11 @@ class _Planner:
         self.dependents = Dependents(analysis, launch.frame)
         self._analysis, self._launch = analysis, launch
 
-    def position(self, offset: int) -> Position:
+    def place(self, start: int, end: int) -> Place:
         definition = self._launch.frame.definition
-        source, base = definition.module.source, definition.module.units[definition.unit].start
-        start = source.operand_at(base + offset)
-        return source.span(start, start)[:2]
+        base = definition.module.units[definition.unit].start
+        span = definition.module.source.span(base + start, base + end - 1)
+        return Place(span[:2], span[2:4])
 
     def blocks(self, feeders: list[Call]) -> tuple[tuple[Block, ...], str]:
         """One block for the launch and what feeds it, or else one for each, or why neither."""
@@ -94,7 +94,7 @@ class _Planner:
         if self.dependents.would_change(self._launch, first.start, last.end):
             return None
         tensors = self.tensors.at(first)
-        start, end = self.position(first.start), self.position(last.start)
+        start, end = self.place(first.start, first.end), self.place(last.start, last.end)
         return Block(start, end, tensors) if tensors else None
 
     def _has_own_switch(self, first: Statement, last: Statement) -> bool:

@@ -183,7 +183,9 @@ def _placed_by(term: Term) -> Iterator[Term]:
         yield from term.parts()
     elif isinstance(term, Call) and "device" not in term.keywords:
         is_beside = last_name(term.func) not in (*evidence.SIZES, *_MOVING)
-        yield from (each for each in term.args if is_beside and not isinstance(bare(each), Attr))
+        yield from (
+            each for each in term.arguments if is_beside and not isinstance(bare(each), Attr)
+        )
 
 
 _COMBINING = (terms.ITEM, "Add", "Subtract", "Multiply", "Divide", "MatrixMultiply", "Or")
