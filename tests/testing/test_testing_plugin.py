@@ -5,7 +5,7 @@ import sys
 import pytest
 from sanitizer_support import run_pytest
 
-from devguard import observed
+from devguard.cli import observed
 
 REPORT = "--devguard-report=report.json"
 
@@ -267,7 +267,7 @@ def test_the_linter_can_read_the_report(faulty):
     site = faulty.site("# first")
     place = {"row": site["line"], "column": 5}
     row = {"filename": site["filename"], "location": place, "end_location": place}
-    joined = observed.join(str(faulty.report_path), [{**row, "verdict": "guarded"}])
+    joined = observed.join(observed.read(str(faulty.report_path)), [{**row, "verdict": "guarded"}])
     assert joined[0].status == "disagree"
 
 
