@@ -41,9 +41,11 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
         else:
             problem, blamed = "and leaves it changed", leaks
         for leak in blamed:
-            is_meant_to_end = is_context or _saves(analysis, frame, what)
+            culprit = _culprit(leak, frame)
+            is_meant_to_end = is_context and culprit.frame is frame
+            is_meant_to_end = is_meant_to_end or _saves(analysis, frame, what)
             if is_meant_to_end or _follows_a_tensor(analysis, frame, leak):
-                yield _claim(_culprit(leak, frame), what, problem)
+                yield _claim(culprit, what, problem)
 
 
 def _with_exit(analysis: Analysis, frame: Frame, run: Run) -> Run:
@@ -107,7 +109,7 @@ def _follows_a_tensor(analysis: Analysis, frame: Frame, leak: Written) -> bool:
         return True
     scope = frame.scope
     return any(
-        param.kind
+        (param.kind and leak.frame.depth <= 1)  # a wrapper's `*args`
         or "index" in reads
         or evidence.is_tensor(param, scope)
         or evidence.is_computed_on(param, scope)

@@ -143,16 +143,16 @@ class Conditions:
         name = _NEGATED.get(op.name, op.name)
         if name not in ("Is", "In", *_COMPARISONS):
             return None
-        false_level, true_level = self._compared(name, *op.operands, frame)
+        false_level, true_level = self._compared(name, op.operands[0], op.operands[1], frame)
         return (true_level, false_level) if op.name in _NEGATED else (false_level, true_level)
 
     def _compared(self, name: str, left: Term, right: Term, frame: Frame) -> Odds:
         if bare(right) is terms.NONE:
             return _any_of(self._is_none(v, frame) for v in self.evaluator.values(left, frame))
         known = [self._constants(each, frame, name == "In") for each in (left, right)]
-        if known[0] and known[1] and len(known[0]) == 1 and name in ("Equal", "Is", "In"):
-            if name == "In" or len(known[1]) == 1:
-                return _expect(known[0][0] in known[1], NEVER)
+        is_decided = known[1] if name == "In" else name in ("Equal", "Is") and len(known[1]) == 1
+        if is_decided and len(known[0]) == 1:
+            return _expect(known[0][0] in known[1], NEVER)
         if found := self._of_backends(known[1]) or self._of_backends(known[0]):
             return found
         kinds = [self.kinds(each, frame) for each in (left, right)]

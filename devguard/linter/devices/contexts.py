@@ -267,6 +267,6 @@ def _helper(term: Term, frame: Frame) -> Helper | None:
         return None
     argument, tail = bare(call.arguments[0]), ""
     while isinstance(argument, Attr) and argument.name in ("device", "index"):
-        argument, tail = bare(argument.base), f".{argument.name}{tail}"
+        tail, argument = f".{argument.name}{tail}", bare(argument.base)
     is_usable = names.is_global(call.func, frame) and call.args
     return Helper(frame.definition.module.path, call.func.name, tail) if is_usable else None

@@ -41,6 +41,7 @@ _TAKE_SIZES = frozenset(
         *("eye", "full", "randint", "new_empty", "new_zeros", "new_ones", "view", "reshape"),
     )
 )
+_ON_NUMBERS = ("range", "min", "max", "float", "int")
 _ARITHMETIC = frozenset(("Add", "Subtract", "Multiply", "Divide", "Power", "Minus"))
 _ON_INTEGERS = frozenset(("FloorDivide", "Modulo", "LeftShift", "RightShift", terms.SLICE))
 
@@ -141,9 +142,9 @@ def _is_address(param: Param, kernel: Scope) -> bool:
                 name = last_name(user.func)
                 is_memory = name.startswith(("load", "store", "atomic", "make_"))
                 is_first = term is next(iter(user.arguments))
-                if (is_memory and is_first) or not isinstance(user.func, Attr):
-                    if name not in ("range", "min", "max", "float", "int"):
-                        return True
+                is_helper = not isinstance(user.func, Attr) and name not in _ON_NUMBERS
+                if (is_memory and is_first) or is_helper:
+                    return True
             elif isinstance(user, Attr) and user.name in ("load", "store", "dtype"):
                 return True
             elif user not in seen and (not isinstance(user, Op) or user.name == "Add"):

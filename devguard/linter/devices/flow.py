@@ -1,6 +1,6 @@
 """The one pass over a function's steps, which gives each call the state that it may run in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
@@ -379,10 +379,11 @@ class Flow:
             _merge(ends, self._block(handler, frame, failed))
         found: Ends = {}
         for kind, each in ends.items():
-            after = (
+            after: Ends = (
                 {"next": each} if _is_jump(kind, "yield") else self._block(step.final, frame, each)
             )
-            _merge(found, {kind: after.pop("next")} if "next" in after else {})
+            if "next" in after:
+                _merge(found, {kind: after.pop("next")})
             after.pop("raise", None)  # a restore need not expect the clean-up before it to fail
             _merge(found, after)
         return found
@@ -408,7 +409,7 @@ def _knowing(state: State, test: Term, truth: bool, frame: Frame) -> State:
 
 
 _CALLBACKS: dict[Call, Call] = {}
-_STEPS = {
+_STEPS: dict[type, Callable[..., Ends]] = {
     Call: Flow._call,
     Jump: Flow._jump,
     If: Flow._if,

@@ -18,10 +18,11 @@ def launch_sites(analysis: Analysis, frame: Frame) -> Iterator[tuple[Site, Launc
     for source, route in _sources(analysis, frame):
         analysis.budget.renew()
         for use in follower.follow(source, frame, Trail(route)):
-            if isinstance(use, Use) and isinstance(use.site, Call):
-                if launcher := _launcher(analysis, use, use.site):
-                    where = use.frame.definition
-                    yield (where.module.path, where.unit, use.site.end), launcher
+            if not isinstance(use, Use) or not isinstance(use.site, Call):
+                continue
+            if launcher := _launcher(analysis, use, use.site):
+                where = use.frame.definition
+                yield (where.module.path, where.unit, use.site.end), launcher
 
 
 def _launcher(analysis: Analysis, use: Use, call: Call) -> Launcher | None:

@@ -83,9 +83,8 @@ class Launches:
             if isinstance(each, Index) and self.wrappers(each, frame):
                 return Launcher(spelling(each.base), "?")
         for callee in self._evaluator.values(func, frame):
-            if isinstance(callee, Derived) and isinstance(callee.term, Index):
-                if found := self.on_grid(callee, call, frame):
-                    return found
+            if isinstance(callee, Derived) and (found := self.on_grid(callee, call, frame)):
+                return found
             if self._launches_when_called(callee):
                 return Launcher(spelling(func), maker_of(callee) or name_of(callee), False)
         return None
@@ -123,15 +122,28 @@ class Launches:
         return not _ON_GRIDS.isdisjoint(self._roles(name))
 
     def on_grid(self, bound: Derived, call: Call | None, frame: Frame) -> Launcher | None:
-        index = bound.term
-        assert isinstance(index, Index)
+        if not isinstance(index := bound.term, Index):
+            return None
         is_unread = not self._roles(bound.name) and self._is_unread(index.base, bound.frame)
         if self._takes_grid(bound.name) or (
-            call and is_unread and self._has_shape(index, bound.frame, call, frame)
+            call
+            and is_unread
+            and (self._has_shape(index, bound.frame, call, frame) or self._is_compiled(bound))
         ):
             is_forwarded = self._is_own_grid(index.key, bound.frame)
             return Launcher(spelling(index.base), bound.name, True, is_forwarded)
         return None
+
+    def _is_compiled(self, bound: Derived) -> bool:
+        """Whether what is indexed came from a launch, which returns the compiled kernel."""
+        assert isinstance(bound.term, Index)
+        return any(
+            isinstance(each, Derived)
+            and isinstance(each.term, Call)
+            and isinstance(index := bare(each.term.func), Index)
+            and self._has_shape(index, each.frame, each.term, each.frame)
+            for each in self._evaluator.values(bound.term.base, bound.frame)
+        )
 
     def _is_unread(self, term: Term, frame: Frame) -> bool:
         values = self._evaluator.values(term, frame)
@@ -201,7 +213,7 @@ class Launches:
         )
 
     def _is_own_grid(self, grid: Term, frame: Frame) -> bool:
-        """Whether it comes from the call of a kernel's `[]` or `run`, which this code implements."""
+        """Whether it is given to a kernel's `[]` or `run`, which this code implements."""
         every = [grid, *terms.walk(grid)] if not isinstance(bare(grid), Name) else [grid]
         for term in every:
             home: Frame | None = frame

@@ -1,11 +1,12 @@
 """Searches upward from a need, for a way in on which nothing meets it."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from devguard.linter.devices.model import ENGINE, UNCALLED, Edge, Need
 from devguard.linter.findings import FunctionId
 
+Node = TypeVar("Node")
 Point = tuple[FunctionId, Need]
 Edges = Callable[[FunctionId, int], tuple[Edge, ...]]  # the first so many into a function
 
@@ -17,7 +18,6 @@ class Way(NamedTuple):
     edge: Edge
     above: "Way | None"
     need: Need  # as it is left at the entry point
-    length: int = 1
 
 
 class Ways:
@@ -89,18 +89,16 @@ class Ways:
             edge, need = step
             if is_plain and need.is_wrong_guard:
                 continue
-            above = self._known.get(((edge.caller, need), is_plain), False) if edge.caller else None
-            if not edge.caller or above:
-                way = above or None
+            above = (edge.caller, need) if edge.caller else None
+            way = self._known.get((above, is_plain)) if above else None
+            if way or not above:
                 for (point, _), each in zip(stack[::-1], [edge, *taken[::-1]], strict=True):
-                    way = Way(
-                        point[0], each, way, way.need if way else need, way.length + 1 if way else 1
-                    )
+                    way = Way(point[0], each, way, way.need if way else need)
                     self._known[point, is_plain] = way
                 return way
-            if above is False and (edge.caller, need) not in seen:
-                seen.add((edge.caller, need))
-                stack.append(((edge.caller, need), self.steps((edge.caller, need))))
+            if (above, is_plain) not in self._known and above not in seen:
+                seen.add(above)
+                stack.append((above, self.steps(above)))
                 taken.append(edge)
         self._known.update(((point, is_plain), None) for point in seen)
         return None
@@ -127,7 +125,7 @@ def is_backward(edge: Edge) -> bool:
     return edge.entry == ENGINE
 
 
-def closure(start: list, step: Callable) -> list:  # type: ignore[type-arg]
+def closure(start: list[Node], step: Callable[[Node], Iterable[Node]]) -> list[Node]:
     found = dict.fromkeys(start)
     queue = list(found)
     for each in queue:

@@ -152,11 +152,10 @@ class Evaluator:
 
     def _name(self, term: Name, frame: Frame) -> Iterable[Value]:
         module = frame.definition.module
-        if self.is_local and names.is_global(term, frame):
-            if any(module.units[unit].name for unit in module.candidates(term.name)):
+        if (self.is_local or self.frameworks.configured) and names.is_global(term, frame):
+            if self.is_local and any(module.units[u].name for u in module.candidates(term.name)):
                 return (UNKNOWN,)
-        elif self.frameworks.configured and names.is_global(term, frame):
-            if listed := names.as_listed(self.package, module, term.name):
+            if not self.is_local and (listed := names.as_listed(self.package, module, term.name)):
                 return (listed,)
         return self._all(names.lookup(self.package, term.name, frame))
 
@@ -341,10 +340,10 @@ class Evaluator:
         func = call.func
         if isinstance(func, Attr) and (plain := builtin_calls.method(call)):
             bases = self.values(func.base, frame)
-            if func.name in ("get", "setdefault") or any(map(_is_items, bases)):
-                if not any(isinstance(base, Instance | Namespace | External) for base in bases):
-                    yield from self.values(plain, frame)
-                    return
+            is_container = func.name in ("get", "setdefault") or any(map(_is_items, bases))
+            if is_container and not any(type(b) in (Instance, Namespace, External) for b in bases):
+                yield from self.values(plain, frame)
+                return
         if decorates_class(call):  # which keeps its members
             yield from self.values(call.args[0], frame)
             return

@@ -140,7 +140,7 @@ class Definition:
 
     def __init__(self, module: Module, unit: int, scope: Scope) -> None:
         self.module, self.unit, self.scope = module, unit, scope
-        self.frames: dict[object, object] = {}  # see `values.open_frame`
+        self.top_frame: object = None  # see `values.open_frame`
 
     def sibling(self, scope: Scope) -> Definition:
         return self.module.definitions(self.unit)[scope.number]

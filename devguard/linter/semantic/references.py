@@ -77,8 +77,10 @@ class References:
                 for unit in user.candidates("*"):
                     top = open_frame(user.definitions(unit)[0])
                     for term in top.scope.named.get("*", ()):
-                        assert isinstance(term, Import)
-                        if package.find(user, term.module) == module.path:
+                        if (
+                            isinstance(term, Import)
+                            and package.find(user, term.module) == module.path
+                        ):
                             yield Written(term, top)
 
     def _attributes(self, module: Module, name: str) -> Iterator[Written]:

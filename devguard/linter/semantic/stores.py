@@ -44,9 +44,9 @@ def without_keys(term: Term) -> tuple[Term, tuple[Term, ...]]:
         elif isinstance(term, Choice) and (len(term.arms) == 1 or _lookup_among(term)):
             term = _lookup_among(term) or term.arms[0][1]
         elif isinstance(term, Index):
-            term, keys = term.base, (term.key, *keys)
+            keys, term = (term.key, *keys), term.base
         elif isinstance(term, Call) and isinstance(term.func, Attr) and _is_lookup(term):
-            term, keys = term.func.base, (term.args[0], *keys)
+            keys, term = (term.args[0], *keys), term.func.base
         else:
             break
     return term, keys

@@ -164,11 +164,9 @@ def open_frame(definition: Definition) -> Frame:
     """The frame that stands for every run of the scope."""
     if definition.parent:
         return open_frame(definition.parent).nested(definition)
-    if not definition.frames:
-        frame = definition.frames[None] = Frame.__new__(Frame)
-        Frame.__init__(frame, Function(definition, frame))
-    frame = definition.frames[None]
-    assert isinstance(frame, Frame)
+    if not isinstance(frame := definition.top_frame, Frame):
+        frame = definition.top_frame = Frame.__new__(Frame)  # it is its own closure
+        frame.__init__(Function(definition, frame))  # type: ignore[misc]
     return frame
 
 

@@ -272,6 +272,7 @@ class Scope:
         """Every term of the scope, with the terms that it is a part of."""
         stack: list[Term] = [*self.calls, *self.stores, *self.returns, *self.yields, *self.withs]
         stack += [*self.others, *(term for terms in self.bindings.values() for term in terms)]
+        stack += self.final.values() if self.kind in ("top", "class") else ()
         found: dict[Term, list[Term]] = {term: [] for term in stack}
         stack = list(found)
         for term in stack:
