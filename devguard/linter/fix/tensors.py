@@ -9,7 +9,6 @@ from devguard.linter.devices.model import HOST, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.ways import closure
 from devguard.linter.findings import Tensor
-from devguard.linter.fix.callers import Callers
 from devguard.linter.fix.signs import VIEWS, Signs, is_on_host, may_be_missing
 from devguard.linter.semantic import names
 from devguard.linter.syntax import terms
@@ -46,13 +45,7 @@ class Tensors:
                 found[term.name] = tensor
             if len(found) == _ENOUGH:
                 break
-        if any(each.is_sure for each in found.values()):
-            return tuple(sorted(found.values(), key=lambda each: not each.is_sure))
-        callers = Callers(self._analysis)
-        tensors = list(found.values())
-        while tensors and callers.doubts(tensors[0]):
-            del tensors[0]
-        return tuple(tensors)
+        return tuple(sorted(found.values(), key=lambda each: not each.is_sure))
 
     def comes_from(self, param: Param) -> bool:
         """Whether the launch is given the argument, an item of it, or a tensor made beside it."""
