@@ -97,6 +97,19 @@ def test_a_compiled_layer_takes_a_transposed_view_and_a_block_size():
     assert_same(torch.compile(layer, fullgraph=True, backend=BACKEND)(x), layer(x))
 
 
+@pytest.mark.parametrize(
+    ("name", "weight", "bias"),
+    [("weight", (16, 128), 16), ("weight", (256,), 16), ("bias", (16, 256), 17)],
+    ids=str,
+)
+def test_a_compiled_layer_that_trains_names_a_bad_shape(name, weight, bias):
+    torch.compiler.reset()
+    x, bias = torch.ones(3, 256, requires_grad=True), torch.ones(bias, requires_grad=True)
+    compiled = torch.compile(fp8.fp8_linear, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match=f"^{name} must have"):
+        compiled(x, torch.ones(weight).to(torch.float8_e4m3fn), torch.ones(()), bias)
+
+
 @pytest.mark.parametrize("through", [pytest.param("a matmul", marks=needs_gpu), "dequantising"])
 def test_a_compiled_backward_through_quantised_rows_raises_only_when_it_runs(through):
     torch.compiler.reset()

@@ -67,10 +67,20 @@ def _layer(
         block_size = getattr(weight, "block_size", None) or getattr(scales, "block_size", None)
     if block_size is not None:
         block_size = check_block_pair("block_size", block_size)
-    if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
+    trains = x.requires_grad or (bias is not None and bias.requires_grad)
+    if trains and torch.is_grad_enabled() and _gradients_fit(x, weight, bias):
         y: Tensor = _Layer.apply(x, weight, scales, bias, offsets, block_size)
         return y
     return layer_forward(x, weight, scales, bias, offsets, block_size)
+
+
+def _gradients_fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """If not, torch.compile would fail on the backward before the forward could name the cause."""
+    return (
+        weight.ndim > 1
+        and x.shape[-1:] == weight.shape[-1:]
+        and (bias is None or bias.shape == weight.shape[-2:-1])
+    )
 
 
 class _Layer(torch.autograd.Function):
