@@ -122,8 +122,8 @@ def _warn_of_stale(baseline: Baseline, job: Job) -> None:
 
 
 def _suggest_vendoring(job: Job, quiet: bool) -> None:
-    more, fewer = job.tally.more_fixes, job.tally.fewer_lines
-    gains = [f"fix {more:,} more"] * bool(more) + ["write a smaller diff"] * bool(fewer)
+    more, is_smaller = job.tally.more_fixes, job.tally.has_smaller_fix
+    gains = [f"fix {more:,} more"] * bool(more) + ["write a smaller diff"] * is_smaller
     if gains and not quiet:
         sys.stdout.flush()
         copy = "with the guard that `devguard vendor PATH` copies into your package"
@@ -137,7 +137,7 @@ def _diff(job: Job, baseline: Baseline | None, quiet: bool) -> int:
     for change in changes:
         write_diff(change.path, change.before, change.after)
     if not quiet:
-        fixes = text.count(sum(change.fixed for change in changes), "finding")
+        fixes = text.count(sum(len(change.fixed) for change in changes), "finding")
         terminal.say("would fix", f"{fixes} in {text.count(len(changes), 'file')}")
     _suggest_vendoring(job, quiet)
     return _finish(job.problems, int(bool(changes)))

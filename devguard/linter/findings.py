@@ -1,7 +1,7 @@
 """The rules, and what a run reports."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # A wheel carries the folder inside the package; a checkout has it beside.
@@ -49,37 +49,24 @@ class FunctionId(NamedTuple):
     name: str  # qualified by its classes and functions
 
 
-class Place(NamedTuple):
-    """The outermost statement that starts no earlier than one point and holds another."""
-
-    after: tuple[int, int]  # a row and a column
-    holds: tuple[int, int]
-
-
-class Tensor(NamedTuple):
-    """A variable whose device a `with` could select."""
-
-    name: str
-    bound_at: int  # tells apart the values that one name holds
-    is_sure: bool  # else it is a tensor only if the callers pass one
-    is_read: bool  # the code would have raised by now if it were None
-    sources: tuple[tuple[FunctionId, str], ...]  # the parameters that it comes from
-
-
-class Block(NamedTuple):
-    """Sibling statements to put in a `with`."""
-
-    first: Place
-    last: Place
-    tensors: tuple[Tensor, ...]  # any of these will do; the first is best
-
-
 class Fix(NamedTuple):
-    """Either the blocks or a decorator on the function will do."""
+    """That a guard will do. Where it goes is worked out only when the edits are wanted."""
 
-    blocks: tuple[Block, ...]
-    function: Place | None  # of its `def`, unless no decorator can guard it
+    launch: tuple[int, Any]  # the end of its call in the unit, and its `Launcher`
+    made: int  # the end of an allocation that the guard must cover too, or 0
     backends: frozenset[str]  # the accelerators that the guard must switch
+    takes_with: bool
+    takes_decorator: bool  # not looked into if torch's own `with` will do
+
+
+class Edit(NamedTuple):
+    """Text to put in place of a range, which is counted as a `Span` is."""
+
+    row: int
+    column: int
+    end_row: int
+    end_column: int
+    content: str
 
 
 class Step(NamedTuple):
@@ -114,6 +101,7 @@ class Finding(NamedTuple):
     way: WayIn | None = None
     entry_points: tuple[FunctionId, ...] = ()
     wants_guard: bool = False  # it would have a fix if the project had devguard's guard
+    edits: tuple[Edit, ...] = ()  # those of its fix alone, if they were asked for
 
     @property
     def path(self) -> str:

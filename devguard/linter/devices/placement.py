@@ -159,6 +159,8 @@ class Placement:
             return self._all(call.spread, frame) or _ELSEWHERE
         if "like-allocators" in roles or word.startswith("new_"):
             return frozenset(s._replace(made=s.made or Written(call, frame)) for s in default)
+        if is_device and devices_of(default) == {HOST}:  # `os.environ.get("DEVICE", "cpu")`
+            return default | _ELSEWHERE
         if self._is_unread(call, frame):
             return frozenset(s._replace(is_sure=False) for s in default or _ELSEWHERE)
         return default or (_ELSEWHERE if is_device or not call.arguments else NOWHERE)

@@ -1,16 +1,15 @@
 """One invocation: checks, lists or fixes the named files, a package at a time."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from devguard.linter.driver.baseline import Baseline
 from devguard.linter.driver.cache import Knowledge
-from devguard.linter.driver.config import read_toml
-from devguard.linter.driver.discovery import ancestors, project_file
-from devguard.linter.driver.parallel import apart, share
+from devguard.linter.driver.fixing import changes_of
+from devguard.linter.driver.parallel import apart
 from devguard.linter.driver.run import Run
 from devguard.linter.driver.workspace import Group, Workspace
 from devguard.linter.errors import DevguardError, SourceError
@@ -29,7 +28,7 @@ class Tally:
     fixed: int = 0
     # What devguard's guard would have added, where the project does not have it:
     more_fixes: int = 0
-    fewer_lines: int = 0
+    has_smaller_fix: bool = False
 
 
 class Job:
@@ -87,36 +86,55 @@ class Job:
         return sorted(self._each(lambda _, run: run.listed()))
 
     def _changes(
-        self, group: Group, run: Run, findings: list[Finding], baseline: Baseline | None
+        self, run: Run, findings: list[Finding], baseline: Baseline | None, with_each: bool = False
     ) -> list["Change"]:
-        from devguard.linter.fix.changes import plan_changes
-        from devguard.linter.fix.style import style_of
-
         findings = _in_order(findings)
         wanted = baseline.split(findings, final=False) if baseline else findings
         named = [each for each in wanted if each.path in run.named]
+        changes = changes_of(run.fix_context, run.top, named, with_each)
         self.tally.more_fixes += sum(each.wants_guard for each in named)
-        if not (fixable := [each for each in named if each.fix]):
-            return []
-        style = style_of(*_style_settings(group.top))
-        plans = plan_changes(run.fix_context.choice, style, fixable, share)
-        self.problems += [problem for each in plans for problem in each.declined]
-        self.tally.fewer_lines += sum(each.saving for each in plans)
-        return [each.change for each in plans if each.change]
+        self.tally.has_smaller_fix |= any(each.has_smaller_fix for each in changes)
+        self.problems += [
+            Problem(each.path, f"not fixed: {each.obstacle}", each.span.row, is_fatal=False)
+            for change in changes
+            for each in change.declined
+        ]
+        return changes
 
     def preview(self, baseline: Baseline | None) -> list["Change"]:
-        return sorted(self._each(lambda g, run: self._changes(g, run, run.findings(), baseline)))
+        changes = self._each(lambda _, run: self._changes(run, run.findings(), baseline))
+        return sorted(each for each in changes if each.fixed)
+
+    def edits(self, baseline: Baseline | None = None) -> tuple[list[Finding], list["Change"]]:
+        """What `check` finds, with the edits of each fix, and each file with all of them made.
+
+        Nothing is written. A finding whose fix is declined has its reason instead.
+        """
+
+        def work(_: Group, run: Run) -> Iterator[tuple[list[Finding], list["Change"]]]:
+            findings = run.findings()
+            changes = self._changes(run, findings, baseline, with_each=True)
+            known = {f.order: f for each in changes for f in (*each.fixed, *each.declined)}
+            yield [known.get(f.order, f) for f in findings], [c for c in changes if c.fixed]
+
+        parts = self._each(work)
+        findings = [each for part, _ in parts for each in part]
+        return _in_order(findings), sorted(each for _, part in parts for each in part)
 
     def fix(self, baseline: Baseline | None, with_entry_points: bool) -> list[Finding]:
         """Applies the fixes, and returns what a second look still finds."""
 
-        def work(group: Group, run: Run) -> list[Finding]:
+        def work(group: Group, run: Run) -> Iterator[Finding]:
             findings = run.findings(with_entry_points)
-            written = [*map(self._write, self._changes(group, run, findings, baseline))]
-            if any(written):
+            changes = self._changes(run, findings, baseline)
+            if sum(self._write(each) for each in changes if each.fixed):
                 findings = self._run(group, run.project.knowledge()).findings(with_entry_points)
-            declined = {problem.path for problem in self.problems}
-            return [f._replace(fix=None) if f.path in declined else f for f in findings]
+            declined = {_key(f): f.obstacle for each in changes for f in each.declined}
+            failed = {problem.path for problem in self.problems if problem.is_fatal}
+            for each in findings:
+                if each.fix and (_key(each) in declined or each.path in failed):
+                    each = each._replace(fix=None, obstacle=declined.get(_key(each), ""))
+                yield each
 
         return _in_order(self._each(work))
 
@@ -129,7 +147,7 @@ class Job:
         except SourceError as error:
             self.problems.append(Problem(change.path, error.cause))
             return False
-        self.tally.fixed += change.fixed
+        self.tally.fixed += len(change.fixed)
         return True
 
     def was_checked(self, path: str, code: str) -> bool:
@@ -142,17 +160,20 @@ class Job:
         return path.startswith(self._folders) and not os.path.exists(path)
 
 
-def _style_settings(folder: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The `tool` table of the nearest pyproject.toml, and ruff's nearest settings."""
-    file = project_file(folder)
-    tools = read_toml(file).get("tool", {}) if file else {}
-    for each in ancestors(folder):
-        for path in (os.path.join(each, name) for name in (".ruff.toml", "ruff.toml")):
-            if os.path.isfile(path):
-                return tools, read_toml(path)
-        if file and each == os.path.dirname(file) and "ruff" in tools:
-            return tools, tools["ruff"]
-    return tools, {}
+def fix_text(workspace: Workspace, path: str, text: bytes) -> tuple[list[Finding], "Change | None"]:
+    """`Job.edits` for a text that stands in for the file at `path`, which need not exist."""
+    workspace.unsaved = {(path := os.path.abspath(path)): text}
+    job = Job(workspace, [path], lambda: None)
+    findings, changes = job.edits()
+    for problem in job.problems:
+        if problem.is_fatal:
+            raise SourceError(problem.cause, problem.row)
+    return findings, next(iter(changes), None)
+
+
+def _key(finding: Finding) -> tuple[str, ...]:
+    """What stays the same when other findings are fixed."""
+    return finding.path, finding.function.name, finding.code, finding.subject
 
 
 def _in_order(findings: list[Finding]) -> list[Finding]:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 
-from devguard.linter.driver.config import Config, Configs, read_toml
-from devguard.linter.driver.discovery import project_file
+from devguard.linter.driver.config import Config, Configs
+from devguard.linter.driver.fixing import context_of
 from devguard.linter.driver.project import Project
 from devguard.linter.driver.records import Checked, Pending
 from devguard.linter.driver.suppressions import Suppressions
@@ -13,14 +13,14 @@ from devguard.linter.driver.through import Through
 from devguard.linter.findings import Finding, Listed, Problem
 from devguard.linter.fix.context import FixContext
 
-_GUARD_NAMES = ("guarded", "device_context")
+_OTHER_BACKEND = "it serves another backend, so it needs `devguard vendor` or `fix-guard`"
 
 
 class Run:
     def __init__(self, project: Project, top: str, named: set[str], configs: Configs) -> None:
         self.project = project
         self.named = named
-        self._top, self._configs = top, configs
+        self.top, self._configs = top, configs
         self._codes: dict[str, set[str]] = {}
         folders = {project.folder_of(path) for path in project.records}
         strict = frozenset(each for each in folders if configs.of(each).strict)
@@ -110,19 +110,10 @@ class Run:
         """Without its fix, if that needs a guard which the project does not have."""
         if finding.fix is None or self.fix_context.can_apply(finding.path, finding.fix):
             return finding
-        obstacle = finding.obstacle or "it serves another backend, so set `fix-guard`"
+        obstacle = finding.obstacle or _OTHER_BACKEND
         return finding._replace(fix=None, obstacle=obstacle, wants_guard=True)
 
     @cached_property
     def fix_context(self) -> FixContext:
-        project, records, file = self.project, self.project.records, project_file(self._top)
-        needs = read_toml(file).get("project", {}).get("dependencies", []) if file else []
-        return FixContext(
-            lambda: project.package,
-            project.setters,
-            self._configs.of(self._top).fix_guard,
-            [*map(str, needs)],
-            [helper for each in self._verdicts.values() for helper in each.helpers],
-            [path for path, record in records.items() if record.is_guard_copy],
-            [p for p, r in records.items() if any(name in r.imported for name in _GUARD_NAMES)],
-        )
+        guard = self._configs.of(self.top).fix_guard
+        return context_of(self.project, self.top, guard, self._verdicts.values())

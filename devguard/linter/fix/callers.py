@@ -5,18 +5,11 @@ from collections.abc import Iterator
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.model import HOST
 from devguard.linter.devices.placement import devices_of
-from devguard.linter.findings import Tensor
 from devguard.linter.fix.signs import Signs, may_be_missing
+from devguard.linter.fix.tensors import Tensor
 from devguard.linter.semantic.evaluator import bare_param
 from devguard.linter.semantic.uses import Follower, Use
-from devguard.linter.semantic.values import (
-    Derived,
-    Frame,
-    Instance,
-    Value,
-    Written,
-    open_frame,
-)
+from devguard.linter.semantic.values import Derived, Frame, Instance, Value, Written
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import Call, Const, Items, Param
 
@@ -33,13 +26,9 @@ class Callers:
 
     def doubts(self, tensor: Tensor) -> set[str]:
         """What some caller passes that would make a guard on the variable raise, or do nothing."""
-        found = set[str]()
-        for function, name in tensor.sources:
-            module = self._analysis.package.module(function.path)
-            frame = open_frame(module.definitions(function.unit)[function.scope])
-            param = next(each for each in frame.scope.params if each.name == name)
-            found |= self._passed(param, frame, _MAX_DEPTH)
-        return found & {ON_HOST} if tensor.is_sure else found - {NONE} if tensor.is_read else found
+        proof = tensor.proof
+        found = {each for source in proof.sources for each in self._passed(*source, _MAX_DEPTH)}
+        return found & {ON_HOST} if proof.is_sure else found - {NONE} if tensor.is_read else found
 
     def _runs(self, frame: Frame) -> list[Frame]:
         if frame not in self._calls:

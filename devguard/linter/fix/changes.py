@@ -1,19 +1,19 @@
-"""Turns the fixable findings of each file into its new bytes. Nothing here writes."""
+"""Turns a file's findings into edits, and those into its new bytes. Nothing here writes."""
 
 import io
 import os
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count, pairwise
+from collections.abc import Iterator
+from itertools import count, pairwise, takewhile
 from typing import NamedTuple
 
 from devguard.linter.errors import SourceError
-from devguard.linter.findings import Block, Finding, Place, Problem, Tensor
+from devguard.linter.findings import Edit, Finding, Fix
 from devguard.linter.fix.callers import Callers
-from devguard.linter.fix.edits import UnitEditor, Wrap
+from devguard.linter.fix.edits import Place, UnitEditor, Wrap
 from devguard.linter.fix.guard_choice import Guard, GuardChoice
 from devguard.linter.fix.imports import ImportEditor
+from devguard.linter.fix.plan import Block, Planner
 from devguard.linter.fix.style import Style
 from devguard.linter.fix.verify import normalised
 from devguard.linter.semantic.modules import Module
@@ -24,131 +24,138 @@ from devguard.linter.syntax.units import check_syntax
 
 
 class Change(NamedTuple):
+    """One file with all its fixes."""
+
     path: str
     before: bytes
     after: bytes
-    fixed: int
+    edits: tuple[Edit, ...]  # in order and apart, all counted in the old text
+    fixed: list[Finding]
+    declined: list[Finding]  # a check found them fixable; each now has an `obstacle`
+    has_smaller_fix: bool = False  # with `@guarded`, which the project does not have
 
 
-class Planned(NamedTuple):
-    change: Change | None
-    declined: list[Problem]
-    saving: int = 0  # the changed lines that `@guarded` would have spared
-
-
-Share = Callable[[Sequence[str], Callable[[str], Planned]], Iterable[tuple[str, Planned]]]
-
-
-def plan_changes(
-    choice: GuardChoice, style: Style, findings: list[Finding], share: Share
-) -> list[Planned]:
-    by_path: dict[str, list[Finding]] = defaultdict(list)
-    for finding in findings:
-        by_path[finding.path].append(finding)
-
-    def plan(path: str) -> Planned:
-        editor = FileEditor(choice.analysis.package.module(path), choice, style)
-        try:
-            return Planned(editor.change(by_path[path]), editor.declined, editor.saving)
-        except SourceError as error:
-            return Planned(None, [Problem(path, error.cause, error.row, is_fatal=False)])
-
-    return [planned for _, planned in share(list(by_path), plan)]
+class _Plan(NamedTuple):
+    guard: Guard
+    function: Place | None  # where a decorator goes, or would go if there were one
+    blocks: list[Block]
 
 
 class FileEditor:
     def __init__(self, module: Module, choice: GuardChoice, style: Style) -> None:
-        self.declined: list[Problem] = []
-        self.saving = 0
         self._module, self._choice, self._style = module, choice, style
         self._callers = Callers(choice.analysis)
-        self._fixed = 0
+        self._before, source = module.read(), module.source
+        self._encoding = encoding_of(self._before)
+        self._lines = _lines(self._before.decode(self._encoding))
+        self._newline = self._lines[0][len(self._lines[0].rstrip("\r\n")) :] or "\n"
+        self._step = _step(source)
+        self._starts = [source.row(unit.start) - 1 for unit in module.units] + [len(self._lines)]
 
-    def change(self, findings: list[Finding]) -> Change | None:
-        before = self._module.read()
-        encoding = encoding_of(before)
-        text = before.decode(encoding)
-        if text.encode(encoding) != before:
-            raise SourceError(f"not fixed: writing it as {encoding} would change other bytes")
-        try:
-            after = self._edited(_lines(text), findings).encode(encoding)
-        except UnicodeError:
-            raise SourceError(f"not fixed: {encoding} cannot spell the guard's name") from None
-        return Change(self._module.path, before, after, self._fixed) if self._fixed else None
-
-    def _edited(self, lines: list[str], findings: list[Finding]) -> str:
-        """A unit that cannot be fixed is left as it is, and the others go ahead."""
-        module, source = self._module, self._module.source
-        newline = lines[0][len(lines[0].rstrip("\r\n")) :] or "\n"
-        starts = [source.row(unit.start) - 1 for unit in module.units] + [len(lines)]
-        by_unit: dict[int, list[Finding]] = defaultdict(list)
+    def change(self, findings: list[Finding], with_each: bool = False) -> Change:
+        """With `with_each`, every fixed finding also gets the edits that fix it alone."""
+        plans, causes = dict[Finding, _Plan](), dict[Finding, str]()
         for finding in findings:
-            by_unit[bisect_right(starts, finding.span.row - 1) - 1].append(finding)
-        imports = set[str]()
-        for unit, its in by_unit.items():
-            rows, needed = slice(starts[unit], starts[unit + 1]), set[str]()
             try:
-                editor = UnitEditor(
-                    lines[rows], rows.start + 1, _step(source), newline, self._style
-                )
-                lines[rows] = self._edited_unit(editor, unit, its, needed)
+                plans |= {finding: self._plan(finding, finding.fix)} if finding.fix else {}
             except SourceError as error:
-                self.declined.append(Problem(module.path, error.cause, its[0].span.row, False))
+                causes[finding] = error.cause
+        edits = self._edits(plans, causes)
+        try:
+            after = self._applied(edits)
+        except SourceError as error:
+            edits, after, causes = (), self._before, dict.fromkeys(plans, error.cause) | causes
+        fixed = [
+            each._replace(edits=self._edits({each: plan}, {})) if with_each else each
+            for each, plan in plans.items()
+            if each not in causes
+        ]
+        declined = [each._replace(fix=None, obstacle=cause) for each, cause in causes.items()]
+        is_long = any(plan.blocks and plan.function for plan in plans.values())
+        return Change(self._module.path, self._before, after, edits, fixed, declined, is_long)
+
+    def _plan(self, finding: Finding, fix: Fix) -> _Plan:
+        planner = Planner.of(self._choice.analysis, finding, fix)
+        fix = fix._replace(takes_decorator=planner.takes_decorator())
+        guard, (call, frame, _) = self._choice.best(self._module, fix), planner.launch
+        function = self._place(finding.function.unit, frame.scope.start, call.end)
+        blocks, obstacle = planner.blocks(self._callers) if not guard or guard.form else ([], "")
+        if obstacle:
+            guard = self._choice.best(self._module, fix._replace(takes_with=False))
+        if not guard:
+            raise SourceError(obstacle or "no guard is at hand for its backend")
+        return _Plan(guard, function if fix.takes_decorator else None, blocks)
+
+    def _place(self, unit: int, start: int, end: int) -> Place:
+        base = self._module.units[unit].start
+        span = self._module.source.span(base + start, base + end - 1)
+        return Place(span[:2], span[2:4])
+
+    def _edits(self, plans: dict[Finding, _Plan], causes: dict[Finding, str]) -> tuple[Edit, ...]:
+        """A unit that cannot be edited goes into `causes`, and the others go ahead."""
+        by_unit: dict[int, list[Finding]] = defaultdict(list)
+        for finding in plans:
+            by_unit[finding.function.unit].append(finding)
+        edits, imports, starts = list[Edit](), set[str](), self._starts
+        for unit, its in sorted(by_unit.items()):
+            old, needed = self._lines[starts[unit] : starts[unit + 1]], set[str]()
+            try:
+                editor = UnitEditor(old, starts[unit] + 1, self._step, self._newline, self._style)
+                new = self._edited_unit(editor, unit, [plans[each] for each in its], needed)
+            except SourceError as error:
+                causes |= dict.fromkeys(its, error.cause)
                 continue
+            edits.append(_edit(starts[unit] + 1, old, _lines("".join(new))))
             imports |= needed
         if imports:
-            definitions = (u for u, each in enumerate(module.units) if each.kind != "other")
-            head = starts[min(next(definitions, len(lines)), *by_unit)]
-            lines[:head] = self._with_imports(lines[:head], newline, sorted(imports))
-        text = "".join(lines)
-        edited = Source(normalised(text))
-        check_syntax(edited, outline(edited))  # each part is verified, and they still fit together
-        return text
+            units = (u for u, each in enumerate(self._module.units) if each.kind != "other")
+            head = self._lines[: starts[min(next(units, len(starts)), *by_unit)]]
+            try:
+                edits.insert(0, _edit(1, head, self._with_imports(head, sorted(imports))))
+            except SourceError as error:
+                causes |= dict.fromkeys(plans, error.cause)
+                return ()
+        return tuple(edits)
 
-    def _with_imports(self, lines: list[str], newline: str, imports: list[str]) -> list[str]:
+    def _applied(self, edits: tuple[Edit, ...]) -> bytes:
+        lines, encoding = [*self._lines], self._encoding
+        if "".join(lines).encode(encoding) != self._before:
+            raise SourceError(f"writing it as {encoding} would change other bytes")
+        for edit in reversed(edits):
+            lines[edit.row - 1 : edit.end_row - (edit.end_column == 1)] = [edit.content]
+        edited = Source(normalised(text := "".join(lines)))
+        check_syntax(edited, outline(edited))  # each part is verified, and they still fit together
+        try:
+            return text.encode(encoding)
+        except UnicodeError:
+            raise SourceError(f"{encoding} cannot spell the guard's name") from None
+
+    def _with_imports(self, lines: list[str], imports: list[str]) -> list[str]:
         package = self._choice.analysis.package
         origins = {line.split()[1].partition(".")[0] for line in imports}
-        own = {
-            os.path.basename(package.top),
-            *(o for o in origins if package.find(self._module, o)),
+        own = {o for o in origins if package.find(self._module, o)} | {
+            os.path.basename(package.top)
         }
         for line in imports:
-            editor = ImportEditor(lines, newline, self._style, own)
+            editor = ImportEditor([*lines], self._newline, self._style, own)
             editor.add(line)
             lines = _lines("".join(editor.lines))
         return lines
 
     def _edited_unit(
-        self, editor: UnitEditor, unit: int, findings: list[Finding], imports: set[str]
+        self, editor: UnitEditor, unit: int, plans: list[_Plan], imports: set[str]
     ) -> list[str]:
-        wraps, decorators, fixed = list[Wrap](), dict[Place, str](), 0
-        chosen = [(f, f.fix, self._choice.best(self._module, f.fix)) for f in findings if f.fix]
-        for finding, fix, guard in chosen:
-            if guard and not guard.form and fix.function:
-                decorators[fix.function] = self._name(guard, editor, unit, fix.function, imports)
-            elif guard and all(tensors := [self._tensors(block) for block in fix.blocks]):
-                for block, its in zip(fix.blocks, tensors, strict=True):
-                    name = self._name(guard, editor, unit, block.first, imports)
-                    form = guard.form.replace('"', self._style.quote)
-                    contexts = [(form.format(name=name, tensor=t.name), t.bound_at) for t in its]
-                    ends = editor.statement(block.first), editor.statement(block.last)
-                    wraps.append(Wrap(*ends, contexts))
-                    rows = (ends[1].node.end_lineno or 0) - ends[0].node.lineno + 1
-                    self.saving += 2 * (rows - 1) * bool(fix.function)
-            else:
-                cause = (
-                    "not fixed: a caller passes None, a host tensor or a wrapper for each tensor"
-                )
-                self.declined.append(Problem(finding.path, cause, finding.span.row, False))
-                continue
-            fixed += 1
-        lines = editor.apply(wraps, decorators)
-        self._fixed += fixed
-        return lines
-
-    def _tensors(self, block: Block) -> list[Tensor]:
-        """Only now are the callers read for every tensor, since a check needs just one."""
-        return [each for each in block.tensors if not self._callers.doubts(each)]
+        wraps, decorators = list[Wrap](), dict[Place, str]()
+        for guard, function, blocks in plans:
+            if function and not blocks:
+                decorators[function] = self._name(guard, editor, unit, function, imports)
+            for block in blocks:
+                first, last = (self._place(unit, each.start, each.end) for each in block[:2])
+                name = self._name(guard, editor, unit, first, imports)
+                form = guard.form.replace('"', self._style.quote)
+                every = [(form.format(name=name, tensor=t.name), t.bound_at) for t in block.tensors]
+                wraps.append(Wrap(editor.statement(first), editor.statement(last), every))
+        return editor.apply(wraps, decorators)
 
     def _name(
         self, guard: Guard, editor: UnitEditor, unit: int, at: Place, imports: set[str]
@@ -161,7 +168,7 @@ class FileEditor:
         if is_in_sight and self._is_bound_in_time(guard, unit):
             return guard.bound_as
         if not guard.origin:
-            raise SourceError("not fixed: the guard's name is taken, or is defined too late")
+            raise SourceError("the guard's name is taken, or is defined too late")
         name = next(each for each in _aliases(plain) if self._is_free(each, guard, editor, at))
         line = f"from {guard.origin} import {plain}" if guard.member else f"import {plain}"
         imports.add(line if name == plain else f"{line} as {name}")
@@ -186,6 +193,17 @@ class FileEditor:
                 for each in range(user, bound_at)
             )
         )
+
+
+def _edit(row: int, old: list[str], new: list[str]) -> Edit:
+    """For the lines from that row on, without those at either end that stay."""
+    same = sum(takewhile(bool, map(str.__eq__, old, new)))
+    old, new, row = old[same:], new[same:], row + same
+    while old and new and old[-1] == new[-1]:
+        del old[-1], new[-1]
+    is_cut = old and not old[-1].endswith(("\n", "\r"))  # the file has no final newline
+    end = (row + len(old) - 1, len(old[-1]) + 1) if is_cut else (row + len(old), 1)
+    return Edit(row, 1, *end, "".join(new))
 
 
 def _aliases(name: str) -> Iterator[str]:

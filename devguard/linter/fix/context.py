@@ -45,7 +45,7 @@ class FixContext:
             is_above = any(path.startswith(os.path.dirname(c) + os.sep) for c in self.copies)
             if is_inline(fix) or is_above or self.lists_devguard:
                 return True
-            helpers = [each for each in self.helpers if fix.blocks or each.argument is None]
+            helpers = [each for each in self.helpers if fix.takes_with or each.argument is None]
             if not (helpers or self.copies or self.importers):
                 return False
         return self.choice.best(self.open_package().module(path), fix) is not None
@@ -54,4 +54,4 @@ class FixContext:
 def is_inline(fix: Fix) -> bool:
     """Whether torch's own guard will do. One expression serves CUDA and one other backend."""
     others = fix.backends - {"cuda"}
-    return bool(fix.blocks) and len(others) < 2 and others <= _WITH_CONTEXTS
+    return fix.takes_with and len(others) < 2 and others <= _WITH_CONTEXTS

@@ -2,9 +2,9 @@
 
 import ast
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from devguard.linter.errors import SourceError
-from devguard.linter.findings import Place
 from devguard.linter.fix.statements import FUNCTIONS, Statement, first_row, meaning, statements
 from devguard.linter.fix.style import Style
 from devguard.linter.fix.verify import parse, verify
@@ -12,6 +12,13 @@ from devguard.linter.syntax.source import Source
 
 # These comments speak about the line after them, so they move into the block with it.
 _DIRECTIVES = ("#pyre-", "#pyrefly:", "#pylint:disable-next", "#pyright:", "#ty:")
+
+
+class Place(NamedTuple):
+    """The outermost statement that starts no earlier than one point and holds another."""
+
+    after: tuple[int, int]  # a row and a column
+    holds: tuple[int, int]
 
 
 @dataclass
@@ -47,7 +54,7 @@ class UnitEditor:
         for each in self._statements:
             if after <= _start(each) and first_row(each.node) <= held[0] and held < _end(each):
                 return each
-        raise SourceError("not fixed: the statement was not found", place.holds[0])
+        raise SourceError("the statement was not found", place.holds[0])
 
     def _point(self, row: int, column: int) -> tuple[int, int]:
         """As `ast` counts."""

@@ -29,8 +29,8 @@ class Guard(NamedTuple):
     bound_as: str = ""  # the name under which the file has it already
 
     def serves(self, fix: Fix) -> bool:
-        is_placed = fix.blocks if self.form else fix.function
-        return bool(is_placed) and (helpers.ANY in self.backends or fix.backends <= self.backends)
+        is_placed = fix.takes_with if self.form else fix.takes_decorator
+        return is_placed and (helpers.ANY in self.backends or fix.backends <= self.backends)
 
 
 class GuardChoice:

@@ -1,42 +1,57 @@
-"""Decides whether a claim can be fixed: by a decorator, by `with` blocks, or by either."""
+"""Decides where a launch's guard can go: on its function, or round some statements."""
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
 from devguard.linter.checks.claims import Claim
+from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis, Launch
-from devguard.linter.devices.model import Ambient
-from devguard.linter.findings import Block, Finding, Fix, Place
-from devguard.linter.fix.decorators import takes_decorator
+from devguard.linter.devices.model import Ambient, Of
+from devguard.linter.findings import Finding, Fix
+from devguard.linter.fix.callers import Callers
+from devguard.linter.fix.context import is_inline
 from devguard.linter.fix.dependents import Dependents
-from devguard.linter.fix.tensors import Tensors
+from devguard.linter.fix.signs import may_be_missing
+from devguard.linter.fix.tensors import Tensor, Tensors
+from devguard.linter.semantic.values import Written, open_frame
 from devguard.linter.syntax.terms import Call, Statement
 
 Range = tuple[Statement, Statement]  # the first and the last of some siblings
 _SIMPLE = frozenset(("Expr", "Assign", "AnnAssign", "AugAssign", "Return"))
 _LOOPS = ("For", "While")
 _FOLDER_BACKENDS = {"ascend": "npu"}
+_ENOUGH = 6  # tensors to choose from, so that neighbouring blocks can share one
+
+
+class Block(NamedTuple):
+    """Sibling statements to put in a `with`."""
+
+    first: Statement
+    last: Statement
+    tensors: list[Tensor]  # any of these will do; the first is best
 
 
 def with_fix(analysis: Analysis, claim: Claim) -> Finding:
+    """Every check pays for this, so it stops at the first proof and reads no caller."""
     finding, launch = claim.finding, claim.launch
     if not launch or not (claim.made or finding.code == "DG001"):
         return finding
     if launch.launcher.is_deferred:
         return finding._replace(obstacle="it runs in another thread, which a guard does not reach")
-    analysis.budget.renew()
-    planner = _Planner(analysis, launch)
-    calls = planner.dependents.feeding(launch, claim.made)
-    if calls is None:
-        return finding._replace(obstacle="its stream is chosen where no guard can cover it")
-    blocks, obstacle = planner.blocks(calls)
-    can_decorate = takes_decorator(analysis, launch, planner.tensors, planner.dependents)
-    # The tensors of a loop may each be on another device, which only a `with` follows.
-    if blocks and planner.tensors.change_in_a_loop():
-        can_decorate = False
-    function = planner.place(launch.frame.scope.start, launch.call.end) if can_decorate else None
-    fix = Fix(blocks, function, _backends(analysis, launch)) if blocks or function else None
-    return finding._replace(fix=fix, obstacle=obstacle)
+    planner = Planner(analysis, launch, claim.made)
+    blocks, obstacle = planner.blocks()
+    made = claim.made.term.end if claim.made and isinstance(claim.made.term, Call) else 0
+    site = launch.call.end, launch.launcher
+    fix = Fix(site, made, _backends(analysis, launch), bool(blocks), False)
+    if not is_inline(fix):
+        fix = fix._replace(takes_decorator=planner.takes_decorator())
+    if blocks:
+        name = blocks[0].tensors[0].name
+        finding = finding._replace(help=finding.help.replace("tensor.device", f"{name}.device"))
+    return finding._replace(fix=fix if blocks or fix.takes_decorator else None, obstacle=obstacle)
 
 
 def _backends(analysis: Analysis, launch: Launch) -> frozenset[str]:
@@ -46,62 +61,111 @@ def _backends(analysis: Analysis, launch: Launch) -> frozenset[str]:
     return analysis.backends(launch.frame) | (words & analysis.frameworks.backends - {"mps"})
 
 
-class _Planner:
-    def __init__(self, analysis: Analysis, launch: Launch) -> None:
-        self.tensors = Tensors(analysis, launch)
-        self.dependents = Dependents(analysis, launch.frame)
-        self._analysis, self._launch = analysis, launch
+class Planner:
+    def __init__(self, analysis: Analysis, launch: Launch, made: Written | None) -> None:
+        self.launch = launch
+        self._analysis, self._made = analysis, made
+        self._tensors = Tensors(analysis, launch)
+        self._dependents = Dependents(analysis, launch.frame)
 
-    def place(self, start: int, end: int) -> Place:
-        definition = self._launch.frame.definition
-        base = definition.module.units[definition.unit].start
-        span = definition.module.source.span(base + start, base + end - 1)
-        return Place(span[:2], span[2:4])
+    @classmethod
+    def of(cls, analysis: Analysis, finding: Finding, fix: Fix) -> "Planner":
+        function, (end, launcher) = finding.function, fix.launch
+        module = analysis.package.module(function.path)
+        frame = open_frame(module.definitions(function.unit)[function.scope])
+        calls = {call.end: call for call in frame.scope.calls}
+        made = Written(calls[fix.made], frame) if fix.made else None
+        return cls(analysis, Launch(calls[end], frame, launcher), made)
 
-    def blocks(self, feeders: list[Call]) -> tuple[tuple[Block, ...], str]:
-        """One block for the launch and what feeds it, or else one for each, or why neither."""
-        call = self._launch.call
-        if obstacle := _statement_obstacle(call) or self._sharing_obstacle(call):
-            return (), obstacle
-        statements = [*dict.fromkeys(each.statement for each in (call, *feeders))]
+    @cached_property
+    def _feeders(self) -> list[Call] | None:
+        self._analysis.budget.renew()
+        return self._dependents.feeding(self.launch, self._made)
+
+    def takes_decorator(self) -> bool:
+        """Whether `@guarded` on the function would select the launch's device, and do no harm."""
+        analysis, launch, frame = self._analysis, self.launch, self.launch.frame
+        scope = frame.scope
+        if scope.kind != "def" or scope.yields or scope.is_async or self._feeders is None:
+            return False
+        unmet = [need for need in analysis.needs(launch) if not analysis.is_met(need, frame)]
+        return (
+            all(need.current == Ambient(frame.definition.id) for need in unmet)
+            and self._finds_device()
+            and not self._dependents.would_change(launch, scope.start, scope.end)
+            # The tensors of a loop may each be on another device, which only a `with` follows.
+            and not (self._tensors.change_in_a_loop() and self.blocks()[0])
+        )
+
+    def _finds_device(self) -> bool:
+        """Whether an argument is a tensor beside the launch's, and none before it is elsewhere."""
+        analysis, (call, frame, _) = self._analysis, self.launch
+        owner, scope = frame.definition.id, frame.scope
+        devices = {device for each in analysis.tensors(self.launch) for device in each}
+        if not any(isinstance(each, Of) and each.owner == owner for each in devices):
+            return False
+        for param in scope.params:
+            if any(frozenset((Of(owner, param.name), d)) in analysis.apart(frame) for d in devices):
+                return False
+            is_doubtful = may_be_missing(param, scope, call.path) or evidence.is_number(
+                param, scope
+            )
+            if not is_doubtful and self._tensors.comes_from(param):
+                return True
+        return False
+
+    def blocks(self, callers: Callers | None = None) -> tuple[list[Block], str]:
+        """One block for the launch and what feeds it, or else one for each, or why neither.
+
+        Without `callers` they only show that there is a fix, and are not the best.
+        """
+        call = self.launch.call
+        if self._feeders is None:
+            return [], "its stream is chosen where no guard can cover it"
+        if obstacle := _statement_obstacle(call):
+            return [], obstacle
+        others = self._analysis.launches(self.launch.frame)
+        if sum(each.call.statement is call.statement for each in others) > 1:
+            return [], "it shares its statement with another launch"
+        statements = [*dict.fromkeys(each.statement for each in (call, *self._feeders))]
         known = [each for each in statements if each]
         if len(known) == len(statements):
-            for ranges in ([_covering(known)], [(each, each) for each in known]):
-                found = [self._best(each) for each in ranges]
+            for ranges in dict.fromkeys([(_covering(known),), tuple((s, s) for s in known)]):
+                found = [self._best(each, callers) for each in ranges]
                 if all(found):
-                    return tuple(filter(None, found)), ""
-        if self._block((known[0], known[0])):
-            return (), "no guard can also cover the allocations, queries and streams that feed it"
-        return (), "no argument is provably a tensor on the caller's device"
+                    return [each for each in found if each], ""
+        if statements[1:] and self._block((known[0], known[0]), callers):
+            return [], "no guard can also cover the allocations, queries and streams that feed it"
+        if callers:
+            return [], "a caller passes None, a host tensor or a wrapper for each of its tensors"
+        return [], "no argument is provably a tensor on the caller's device"
 
-    def _sharing_obstacle(self, call: Call) -> str:
-        others = self._analysis.launches(self._launch.frame)
-        is_shared = sum(each.call.statement is call.statement for each in others) > 1
-        return "it shares its statement with another launch" if is_shared else ""
-
-    def _best(self, inner: Range) -> Block | None:
+    def _best(self, inner: Range, callers: Callers | None) -> Block | None:
         """Outside as many loops as it can be."""
-        loops = [(each, each) for each in _ancestors(inner[0]) if each.kind in _LOOPS]
-        return next(filter(None, map(self._block, [*reversed(loops), inner])), None)
+        ranges = [inner, *((each, each) for each in _ancestors(inner[0]) if each.kind in _LOOPS)]
+        found = (self._block(each, callers) for each in (ranges[::-1] if callers else ranges))
+        return next(filter(None, found), None)
 
-    def _block(self, statements: Range) -> Block | None:
+    def _block(self, statements: Range, callers: Callers | None) -> Block | None:
         first, last = statements
         inside = first.block[first.block.index(first) : first.block.index(last) + 1]
         if first.shares_line or last.shares_line or any(each.suspends for each in inside):
             return None
         if self._has_own_switch(first, last):
             return None
-        if self.dependents.would_change(self._launch, first.start, last.end):
+        if self._dependents.would_change(self.launch, first.start, last.end):
             return None
-        tensors = self.tensors.at(first)
-        start, end = self.place(first.start, first.end), self.place(last.start, last.end)
-        return Block(start, end, tensors) if tensors else None
+        tensors = (t for t in self._tensors.at(first) if not (callers and callers.doubts(t)))
+        found = sorted(
+            islice(tensors, _ENOUGH if callers else 1), key=lambda t: not t.proof.is_sure
+        )
+        return Block(first, last, found) if found else None
 
     def _has_own_switch(self, first: Statement, last: Statement) -> bool:
         """Whether a context in there would override the guard."""
-        withs = self._launch.frame.scope.withs
+        withs = self.launch.frame.scope.withs
         return any(first.start <= each.start < last.end for each in withs) and not all(
-            isinstance(each.current.device, Ambient) for each in self._analysis.state(self._launch)
+            isinstance(each.current.device, Ambient) for each in self._analysis.state(self.launch)
         )
 
 

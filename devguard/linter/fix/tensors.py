@@ -1,15 +1,15 @@
 """Finds the variables that hold one of a launch's tensors, and proves that they are tensors."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
+from typing import NamedTuple
 
 from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import HOST, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.ways import closure
-from devguard.linter.findings import Tensor
-from devguard.linter.fix.signs import VIEWS, Signs, is_on_host, may_be_missing
+from devguard.linter.fix.signs import VIEWS, Proof, Signs, is_on_host, may_be_missing
 from devguard.linter.semantic import names
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import (
@@ -30,22 +30,25 @@ from devguard.linter.syntax.terms import (
 )
 
 _HOLDERS = frozenset(("dict", "tuple", "list", "TensorDescriptor", "from_tensor", "reinterpret"))
-_ENOUGH = 6
+
+
+class Tensor(NamedTuple):
+    """A variable whose device a `with` could select."""
+
+    name: str
+    bound_at: int  # tells apart the values that one name holds
+    proof: Proof
+    is_read: bool  # the code would have raised by now if it were None
 
 
 class Tensors:
     def __init__(self, analysis: Analysis, launch: Launch) -> None:
         self._analysis, self._launch, self._frame = analysis, launch, launch.frame
+        self._signs = cache(self._signs_at)
 
-    def at(self, statement: Statement) -> tuple[Tensor, ...]:
-        """Those whose device can be read just before the statement, best first."""
-        found: dict[str, Tensor] = {}
-        for term in self._variables:
-            if term.name not in found and (tensor := self._proved(term, statement)):
-                found[term.name] = tensor
-            if len(found) == _ENOUGH:
-                break
-        return tuple(sorted(found.values(), key=lambda each: not each.is_sure))
+    def at(self, statement: Statement) -> Iterator[Tensor]:
+        """Those whose device can be read just before the statement."""
+        return filter(None, (self._proved(term, statement) for term in self._variables))
 
     def comes_from(self, param: Param) -> bool:
         """Whether the launch is given the argument, an item of it, or a tensor made beside it."""
@@ -60,7 +63,7 @@ class Tensors:
         while loop and loop.kind != "For":
             loop = loop.parent
         is_item = any(isinstance(each, Op) and each.name == terms.ITEM for each in related)
-        return bool(is_item and loop and not self.at(loop))
+        return bool(is_item and loop and not any(self.at(loop)))
 
     def _is_torchs(self, param: Param) -> bool:
         statement = self._launch.call.statement
@@ -88,7 +91,7 @@ class Tensors:
         frameworks, module = self._analysis.frameworks, self._frame.definition.module
         return any(module.mentions(each) for each in frameworks.words("array-packages"))
 
-    def _signs(self, statement: Statement) -> Signs:
+    def _signs_at(self, statement: Statement) -> Signs:
         arguments = frozenset(map(bare, self._launch.call.arguments))
         return Signs(self._analysis, self._frame, statement, arguments, self._may_be_another_array)
 
@@ -99,9 +102,7 @@ class Tensors:
         proof = signs.proof(term)
         if not proof or not self._is_callers(term):
             return None
-        sources = tuple((frame.definition.id, param.name) for param, frame in proof.sources)
-        bound_at = _bound_at(term)
-        return Tensor(term.name, bound_at, proof.is_sure, signs.has_read(term), sources)
+        return Tensor(term.name, _bound_at(term), proof, signs.has_read(term))
 
     def _is_callers(self, term: Term) -> bool:
         """Not if it is made on the current device, or on a `device` that is "cuda" by default."""

@@ -19,15 +19,13 @@ def parse(text: str) -> ast.Module:
             return ast.parse(normalised(text))
     except (SyntaxError, RecursionError, MemoryError):
         version = "{}.{}".format(*sys.version_info)
-        raise SourceError(
-            f"not fixed: Python {version} cannot parse it to verify the fix"
-        ) from None
+        raise SourceError(f"Python {version} cannot parse it to verify the fix") from None
 
 
 def verify(expected: ast.AST, before: str, after: str) -> None:
     """`expected` is the old tree with the edits made on it. Strings are part of the tree."""
     if not same_tree(expected, parse(after)) or _comments(before) != _comments(after):
-        raise SourceError("not fixed: the edit would have changed more than it should")
+        raise SourceError("the edit would have changed more than it should")
 
 
 def _comments(text: str) -> list[str]:
