@@ -125,6 +125,7 @@ GATHER = Hook(_C, "_gather", gpu_only=True)
 BROADCAST = Hook(_C, "_broadcast", gpu_only=True)
 BROADCAST_MANY = Hook(_C, "_broadcast_coalesced", gpu_only=True)
 STORAGE_LOCATIONS = Hook("torch.serialization", "_package_registry")
+RESTORE_STORAGE = Hook("torch.serialization", "default_restore_location")
 NVTX = Hook("torch.cuda.nvtx", "_nvtx")
 
 # Triton's way from `kernel[grid](...)` to the GPU.

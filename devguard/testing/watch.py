@@ -162,7 +162,7 @@ def _launch_where_it_belongs(
     """Do what a faulty launch meant to do, so that the test can go on to its next fault."""
     index = devices[0] if devices else hooks.GET_DEVICE()
     with scopes.unjudged_thread(), torch.cuda.device(index):
-        stream = torch.cuda.current_stream()
+        stream = torch.cuda.current_stream(index)
         others = [torch.cuda.current_stream(other) for other in devices[1:]]
         for other in others:
             # torch enables peer access for a copy, where the hardware has it.

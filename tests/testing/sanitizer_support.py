@@ -61,6 +61,16 @@ def second(x):
 def _helper(x):
     double_kernel[ONE_PROGRAM](x, x, SIZE)  # helper
 
+def always_on_gpu_0(x):
+    with torch.cuda.device(0):
+        double_kernel[ONE_PROGRAM](x, x, SIZE)
+
+def count(x, out=None):
+    out = x.new_empty(SIZE, dtype=torch.int32) if out is None else out
+    with device_context(x):
+        double_kernel[ONE_PROGRAM](x, out, SIZE)
+    return out[-1]
+
 def across(x, y):
     with device_context(x):
         double_kernel[ONE_PROGRAM](x, y, SIZE)  # across

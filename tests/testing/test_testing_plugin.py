@@ -33,6 +33,10 @@ def test_PASSED_backward(x):
 def test_PASSED_device_in_a_config(x):
     assert library.add_ones(x, library.Config("cuda")).device == x.device
 
+def test_PASSED_loads_onto_cuda(x, tmp_path):
+    torch.save(x.cpu(), tmp_path / "x.pt")
+    assert torch.load(tmp_path / "x.pt", map_location="cuda").device == x.device
+
 def test_PASSED_default_device(x):
     with torch.device("cuda"):
         assert library.add_ones(x, library.Config(None)).device == x.device
@@ -106,6 +110,10 @@ def test_FAILED_names_the_second_gpu():
 @pytest.mark.parametrize("fault", [f.faulty for f in library.FAULTS])
 def test_FAILED_each_kind(x, fault):
     print("wrong numbers" * (fault(x).tolist() != [2] * library.SIZE))
+
+def test_FAILED_fixed_device_seen_from_the_second_gpu():
+    torch.cuda.set_device(1)
+    library.always_on_gpu_0(library.make("cuda"))
 
 def test_FAILED_no_peer_access(x):
     library.across(x, x.to("cuda:1"))
@@ -188,6 +196,24 @@ def test_FAILED_after_a_comparison(x):
     assert library.safe(x).all()
     library.second(x)
 
+def test_FAILED_behind_a_count_from_a_kernel(x):
+    if library.count(x).item() > 0:
+        library.second(x)
+
+def test_FAILED_after_an_operator_that_only_gpus_have():
+    q = torch.ones(1, 4, 2, 8, dtype=torch.float16, device="cuda")
+    attention = torch.ops.aten._flash_attention_forward
+    library.second(attention(q, q, q, None, None, 4, 4, 0.0, False, False)[0].flatten())
+
+def test_PASSED_other_integers_are_true(x):
+    offsets = torch.empty(2, dtype=torch.int32, device="cuda")
+    unused = offsets[0].item()
+    offsets[1] = 7
+    library.count(x, offsets)
+    print("integers", unused, offsets[0].item(), offsets[1].item())
+    while library.count(x).item():
+        pass
+
 def test_FAILED_in_assert_device_safe(x):
     assert_device_safe(library.first, x)
 
@@ -211,6 +237,8 @@ def test_UNFINISHED_one_process_for_each_gpu():
 def test_PASSED_large_tensors_keep_shapes_and_indices():
     big = torch.randn(1 << 12, 1 << 18, device="cuda", requires_grad=True)  # 4 GiB
     (big[:, :4096] @ big).relu().sum().backward()
+    compare = torch.testing.assert_close
+    compare(big, big + 1, rtol=0, atol=0)
     last = torch.arange(1 << 20, device="cuda").flip(0)[0].item()
     print("shapes", tuple(big.grad.shape), big.grad.device, last)
 
@@ -306,8 +334,9 @@ def test_a_dry_run_judges_by_faults_alone(tmp_path):
     run = run_pytest(tmp_path, DRY, "--devguard-dry", REPORT, "-rfP")
     run.assert_outcomes_match_names()
     assert "the kernel wrote 0.0" in run.output
+    assert "integers 0 0 7" in run.output
     assert f"shapes (4096, 262144) cuda:0 {2**20 - 1}" in run.output
-    assert re.search(r"4 failed, 4 passed,.* 3 unfinished", run.output)
+    assert re.search(r"6 failed, 5 passed,.* 3 unfinished", run.output)
     reason, other, _ = run.report["unfinished"].values()
     assert "starts processes" in other
     assert re.fullmatch(r"ZeroDivisionError: .* \(test_project.py:\d+\)", reason)

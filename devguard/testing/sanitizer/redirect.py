@@ -37,6 +37,7 @@ class Redirect(TorchFunctionMode):
             patches.set(owner, name, self._selecting(getattr(owner, name)))
         for context in (torch.cuda.device, hooks.DEFAULT_DEVICE_MODE.value):
             patches.set(context, "__init__", self._naming(context.__init__))
+        patches.wrap(hooks.RESTORE_STORAGE, self._restore)
         patches.wrap(hooks.THREAD_MAIN, self._start_thread)
         patches.enter_context(self)
 
@@ -111,6 +112,12 @@ class Redirect(TorchFunctionMode):
             original(context, device)
 
         return initialise
+
+    def _restore(self, original: Callable[[Any, str], Any], storage: Any, location: str) -> Any:
+        """For `torch.load(map_location="cuda")`."""
+        if location == "cuda" and self._means_tests_gpu():
+            location = f"cuda:{self.recorder.tests_index}"
+        return original(storage, location)
 
     def _start_thread(self, original: Callable[[Any], None], thread: Any) -> None:
         def run() -> None:

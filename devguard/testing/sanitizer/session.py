@@ -105,6 +105,7 @@ class Session:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
         if self.recorder.is_two_gpu_test:  # the one before was
             self.recorder.choose(self.recorder.tests_index)
+        dry.counts.begin_test()
         with self._as_marked(**_marker_of(item)):
             yield
 
