@@ -1,10 +1,11 @@
 """Runs Liger's operators under `assert_device_safe`, to cross-check the linter and its fixes.
 
-    python benchmarks/liger_ops.py [--tree TREE] [--listing LIST.json] [--fixed FIXED_TREE]
+    python benchmarks/liger_ops.py [--tree TREE] [--listing LIST.json] [--fixed FIXED_TREE ...]
 
 A tree is a folder that holds `liger_kernel/`; the default is the 0.8.7 release. LIST.json is the
 output of `devguard list --output-format json TREE`. FIXED_TREE is a copy after `devguard --fix`.
-Exits 1 on any disagreement. Without a GPU the devices are simulated and nothing is compiled.
+Operators whose module TREE lacks are left out. Exits 1 on any disagreement. Without a GPU the
+devices are simulated and nothing is compiled.
 """
 
 import argparse
@@ -181,16 +182,20 @@ def examine(tree, name, compile_too):
     return result
 
 
-def examine_all(trees):
+def examine_all(trees, jobs_at_once):
     """For each tree, each operator's result. A process can import only one of the trees."""
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
-    workers = max(1, min(os.cpu_count(), 16) // len(trees))
+    workers = max(1, jobs_at_once // len(trees))
+    folder = Path(trees[0], "liger_kernel", "ops")
+    names = [name for name in operators() if (folder / name).with_suffix(".py").exists()]
+    if not names:
+        sys.exit(f"{folder} has none of Liger's operators")
     with ExitStack() as stack:
         jobs = []
         for tree in trees:
             pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
             submit = stack.enter_context(pool).submit
-            jobs.append({name: submit(examine, tree, name, len(trees) > 1) for name in operators()})
+            jobs.append({name: submit(examine, tree, name, len(trees) > 1) for name in names})
         return [{name: job.result() for name, job in of_tree.items()} for of_tree in jobs]
 
 
@@ -228,8 +233,10 @@ def describe(result):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for option in ("--tree", "--listing", "--fixed"):
+    for option in ("--tree", "--listing"):
         parser.add_argument(option, type=Path)
+    parser.add_argument("--fixed", type=Path, nargs="+", default=[])
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 16))
     options = parser.parse_args()
     tree = options.tree or source("liger-kernel==0.8.7")
     listing = json.loads(options.listing.read_text()) if options.listing else []
@@ -238,7 +245,7 @@ def main():
         for launch in listing
         if launch["verdict"] in ("unguarded", "wrong-guard")
     }
-    results, *fixed = examine_all([tree, options.fixed] if options.fixed else [tree])
+    results, *fixed = examine_all([tree, *options.fixed], options.jobs)
     troubled = 0
     for name, result in results.items():
         line = f"{name.partition('.')[2]:38}{describe(result):50}"
@@ -247,11 +254,10 @@ def main():
             problems.append("gives other numbers on the other device")
         if options.listing:
             problems += against_listing(result, bad_sites)
-        if fixed:
-            after = fixed[0][name]
+        for after in (of_tree[name] for of_tree in fixed):
             line += f"fixed: {after.verdict[:7]:9}"
             if torch.cuda.is_available():
-                line += f"compile: {result.compiled} -> {after.compiled}"
+                line += f"compile: {result.compiled} -> {after.compiled:13}"
             problems += against_fixed(result, after)
         print(line.rstrip(), *(f"    PROBLEM: {problem}" for problem in problems), sep="\n")
         troubled += bool(problems)

@@ -24,20 +24,21 @@ HERE = Path(__file__).resolve().parent
 
 class Suite(NamedTuple):
     package: str
-    tests: str  # pytest's arguments
+    tests: str
+    options: str = ""  # for pytest
     extension: str = ""  # a compiled module that the package imports and these tests never call
 
 
 SUITES = {
-    "liger": Suite("src/liger_kernel", "test --ignore test/convergence"),
-    "fla": Suite("fla", "tests --ignore tests/test_split_package_release.py"),
+    "liger": Suite("src/liger_kernel", "test", "--ignore=test/convergence"),
+    "fla": Suite("fla", "tests", "--ignore=tests/test_split_package_release.py"),
     "mamba": Suite("mamba_ssm", "tests"),
     "flash-attention": Suite(
         "flash_attn",
         "tests/test_rotary.py tests/ops/triton/test_layer_norm.py",
-        "flash_attn_2_cuda",
+        extension="flash_attn_2_cuda",
     ),
-    "flaggems": Suite("src/flag_gems", "tests --quick"),
+    "flaggems": Suite("src/flag_gems", "tests", "--mode=quick"),
 }
 FLAGS = {"plain": [], "devguard": ["--devguard"], "dry": ["--devguard-dry"]}
 GUARD = re.compile(
@@ -60,14 +61,16 @@ def run(suite, checkout, out, options, more):
         **os.environ,
         "PYTHONPATH": os.pathsep.join([os.environ.get("PYTHONPATH", ""), *map(str, folders)]),
         "SANITIZER_LOG": str(out / "tests.jsonl"),
-        "SANITIZER_EVERY": str(options.every),
+        "SANITIZER_SAMPLE": str(options.sample),
+        "SANITIZER_CONFIGS": str(options.configs),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "HF_HUB_OFFLINE": "1",
         "GEMS_VENDOR": "nvidia",  # FlagGems would ask nvidia-smi
     }
     plugins = ("devguard.pytest_plugin", "sanitizer_plugin", "pytest_timeout", "no:cacheprovider")
     command = [sys.executable, "-m", "pytest", *(f"-p{name}" for name in plugins)]
-    command += [*FLAGS[options.mode], *(options.tests or suite.tests.split()), *more]
+    command += [*FLAGS[options.mode], *(options.tests or suite.tests.split())]
+    command += [*suite.options.split(), *more]
     command += [f"--timeout={options.timeout}", "--continue-on-collection-errors", "--tb=short"]
     if options.mode != "plain":
         command.append(f"--devguard-report={out / 'report.json'}")
@@ -105,7 +108,8 @@ def main():
     parser.add_argument("--mode", choices=FLAGS, default="dry")
     parser.add_argument("--unguard", action="store_true")
     parser.add_argument("--tests", nargs="+", help="in place of the whole suite")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="run one test in N")
+    parser.add_argument("--sample", type=int, default=0, metavar="N", help="N tests, by seed 0")
+    parser.add_argument("--configs", type=int, default=0, metavar="N", help="autotune N at most")
     parser.add_argument("--timeout", type=int, default=60, help="seconds for each test")
     options, more = parser.parse_known_args()
     suite, checkout, out = SUITES[options.suite], options.checkout.resolve(), options.out.resolve()

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import random
 
 import pytest
 
@@ -32,7 +33,18 @@ def pytest_collection_modifyitems(items):
         name = item.nodeid.partition("[")[0]
         if name not in smallest or cost < smallest[name][0]:
             smallest[name] = cost, item
-    items[:] = [item for _, item in smallest.values()][:: int(os.environ["SANITIZER_EVERY"])]
+    names = sorted(smallest)
+    random.Random(0).shuffle(names)
+    chosen = set(names[: int(os.environ["SANITIZER_SAMPLE"]) or None])
+    items[:] = [item for name, (_, item) in smallest.items() if name in chosen]
+
+
+def pytest_configure():
+    if most := int(os.environ["SANITIZER_CONFIGS"]):  # compiling every candidate takes minutes
+        from triton.runtime import Autotuner
+
+        prune = Autotuner.prune_configs
+        Autotuner.prune_configs = lambda *args: prune(*args)[:most]
 
 
 def log(test, outcome, why, seconds):
