@@ -57,6 +57,17 @@ class Trigger(NamedTuple):
             return []
         words = self._words(source.text, frameworks, known)
         words |= {alias for word in words for alias in search.aliases(source, word)}
-        found = {unit for word in words for unit in module.mentions(word)}
+
+        def is_ours(word: str, at: int) -> bool:
+            """Not if the packs know it as something else, as they do `torch.compile`."""
+            known = frameworks.roles(f"{search.receiver(source, at)}.{word}")
+            return not known or not known.isdisjoint(self.roles) or word in self.words
+
+        found = {
+            unit
+            for word in words
+            for unit, offsets in module.mentions(word).items()
+            if any(is_ours(word, at) for at in offsets)
+        }
         found.update(module.units_at(self.shape(source.text)) if self.shape else ())
         return self.pick(module, frameworks, sorted(found)) if self.pick else sorted(found)

@@ -16,6 +16,8 @@ from devguard.linter.semantic.stores import Put, is_same_holder, without_keys
 from devguard.linter.semantic.uses import Follower, Use
 from devguard.linter.semantic.values import Frame, Written, name_of, open_frame
 from devguard.linter.syntax import search
+from devguard.linter.syntax.outline import NO_CLASS, Unit
+from devguard.linter.syntax.source import WORD
 from devguard.linter.syntax.terms import (
     Attr,
     Call,
@@ -33,30 +35,40 @@ _MODULE_STATE = ("_buffers", "_parameters", "_modules")  # nn.Module's, which `.
 
 def _may_cache(module: Module, frameworks: Frameworks, makers: list[int]) -> list[int]:
     """Of the units that may make such a value or call one that does, those that may keep it."""
-    names = [name for unit in makers if (name := module.units[unit].name) and name[:2] != "__"]
+    names = {name for unit in makers if (name := module.units[unit].name) and name[:2] != "__"}
     callers = {unit for name in names for unit in module.mentions(name)}
-    return [unit for unit in sorted({*makers, *callers}) if _may_keep(module, frameworks, unit)]
+    words = frameworks.words("caches")
+    caches = {*words, *(alias for word in words for alias in search.aliases(module.source, word))}
+    return [unit for unit in sorted({*makers, *callers}) if _may_keep(module, caches, unit)]
 
 
-def _may_keep(module: Module, frameworks: Frameworks, index: int) -> bool:
+def _may_keep(module: Module, caches: set[str], index: int) -> bool:
     source, unit = module.source, module.units[index]
-    if any(index in module.mentions(word) for word in ("global", "nonlocal", "setdefault")):
+    if any(index in module.mentions(word) for word in ("global", "nonlocal")):
         return True
     decorators = source.masked[unit.start : unit.header if unit.name else unit.end]
-    if "@" in decorators and any(word in decorators for word in _cache_words(module, frameworks)):
+    if "@" in decorators and not caches.isdisjoint(WORD.findall(decorators)):
         return True
-    for word, is_keyed in search.stored_into(source, unit.start, unit.end):
-        is_global = word in (")", "__class__") or bool(module.candidates(word))
-        if not is_keyed and (is_global or "classmethod" in decorators):
+    defaults = module.mentions("setdefault").get(index, ())
+    stores = [(search.receiver(source, at), True) for at in defaults]
+    for word, is_keyed in {*stores, *search.stored_into(source, unit.start, unit.end)}:
+        where = source, word, unit.start, unit.end
+        roots = search.origins(*where) if word.isidentifier() else {"__class__"}
+        if any(each in (")", "type", "__class__") or module.candidates(each) for each in roots):
             return True
-        if is_keyed and (is_global or search.is_probed(source, word, unit.start, unit.end)):
+        is_table = is_keyed and unit.name != "__init__" and (defaults or search.is_probed(*where))
+        if (is_table or "classmethod" in decorators) and _may_outlive(module, unit, roots):
             return True
     return False
 
 
-def _cache_words(module: Module, frameworks: Frameworks) -> set[str]:
-    words = frameworks.words("caches")
-    return {*words, *(alias for word in words for alias in search.aliases(module.source, word))}
+def _may_outlive(module: Module, unit: Unit, roots: set[str]) -> bool:
+    """A receiver does, and so do a default and the variables that an inner function has."""
+    code = module.source.masked[unit.header : unit.end]
+    header = code[: module.source.closing(unit.header + code.find("(")) - unit.header]
+    first = WORD.findall(header.partition("(")[2])[: unit.owner != NO_CLASS]
+    has_default = any(each in "".join(header.split()) for each in ("={", "=dict(", "=["))
+    return has_default or WORD.findall(code).count("def") > 1 or not roots.isdisjoint(first)
 
 
 TRIGGERS = (Trigger(("loaders", "compiled-kernels"), ("run",), search.placements, pick=_may_cache),)
@@ -68,7 +80,8 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
     for put in kept.caches(frame):
         on_instance = kept.is_on_instance(put, frame)
         # An object's own attribute is its state, unless it is a table.
-        if on_instance and (not put.keys or last_name(put.holder) in _MODULE_STATE):
+        is_table = put.keys and last_name(put.holder) not in _MODULE_STATE
+        if on_instance and (not is_table or frame.scope.name == "__init__"):
             continue
         for what, devices in bound_values(analysis, put.value, frame):
             if on_instance and not _changes_between_calls(what, devices, frame):

@@ -6,13 +6,21 @@ from devguard.linter.checks.claims import Claim, Trigger, finding
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.model import Fixed, Need
 from devguard.linter.findings import Finding
+from devguard.linter.frameworks import Frameworks
+from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.values import Frame
 from devguard.linter.syntax import search
+
+
+def _may_run(module: Module, _: Frameworks, units: list[int]) -> list[int]:
+    runs, source = module.mentions("run"), module.source
+    return [u for u in units if any(search.may_run_a_kernel(source, at) for at in runs.get(u, ()))]
+
 
 TRIGGERS = (
     Trigger(shape=search.indexed_calls),
     Trigger(roles=("launchers",)),
-    Trigger(words=("run",), beside=("grid", "packed_metadata", "triton")),
+    Trigger(words=("run",), beside=("grid", "packed_metadata", "triton"), pick=_may_run),
 )
 
 

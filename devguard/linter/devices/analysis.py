@@ -63,7 +63,7 @@ class Analysis:
 
     @cached_property
     def flow(self) -> Flow:
-        return Flow(self.package, self.budget, self._setters, CUDA)
+        return Flow(self.evaluator, self._setters, CUDA)
 
     def backends(self, frame: Frame) -> frozenset[str]:
         """The kinds of accelerator that the function serves: CUDA, unless its code says more."""
@@ -103,7 +103,7 @@ class Analysis:
         """A guard for CUDA alone does nothing for a tensor on an XPU."""
         backends, states = self.backends(frame), list[State]()
         for backend in sorted(backends) if backends != {CUDA} else ():
-            flow = Flow(self.package, self.budget, self._setters, backend)
+            flow = Flow(self.evaluator, self._setters, backend)
             is_reached = all(
                 flow.conditions.odds(t.term, frame)[t.truth] is LIVE for t in call.path
             )
@@ -129,12 +129,17 @@ class Analysis:
                 for inner in self.evaluator.frames(call, frame):
                     yield from self.below(inner, depth - 1)
 
+    def _placement(self, reach: Reach) -> Placement:
+        choose = Conditions(self.package, self.budget, CUDA, {}).choose_places
+        return Placement(Evaluator(self.package, self.budget, choose, reach), self.flow.current)
+
+    @cached_property
+    def in_file(self) -> Placement:
+        return self._placement(Reach.FILE)
+
     @cached_property
     def _through_helpers(self) -> Placement:
-        choose = Conditions(self.package, self.budget, CUDA, {}).choose_places
-        return Placement(
-            Evaluator(self.package, self.budget, choose, Reach.FUNCTIONS), self.flow.current
-        )
+        return self._placement(Reach.FUNCTIONS)
 
     def places(self, arguments: list[Written]) -> list[Spots]:
         """Other functions are read only if no tensor of the caller's settles the matter."""
@@ -236,7 +241,8 @@ class Analysis:
                         devices_of(self.nearby.tensor(t, frame)) for t in (call.func.base, call)
                     ]
                     roots = [[d for d in each if isinstance(d, Of)] for each in ends]
-                    pairs |= {frozenset((a, b)) for a in roots[0] for b in roots[1] if a != b}
+                    left = [a for a in roots[0] if a not in roots[1]]  # a cast leaves none
+                    pairs |= {frozenset((a, b)) for a in left for b in roots[1]}
             self._apart[frame] = frozenset(pairs)
         return self._apart[frame]
 

@@ -10,7 +10,7 @@ def backends_of(frame: Frame, known: frozenset[str]) -> frozenset[str]:
     """Those that its code names. One that names none serves what its file imports, or else CUDA."""
     named = {_backend(term) for term in frame.scope.users} & known - {"mps"}  # which has one device
     module = frame.definition.module
-    extensions = {each for each in known if module.candidates(f"torch_{each}")}
+    extensions = {each for each in known if module.mentions(f"torch_{each}")}
     if extensions and CUDA not in named and not module.mentions(CUDA):
         return frozenset(named | extensions)
     demanded = {

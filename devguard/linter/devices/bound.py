@@ -6,7 +6,7 @@ from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.model import CURRENT, HOST, Devices, Of
 from devguard.linter.devices.placement import devices_of
-from devguard.linter.semantic.evaluator import bare_param
+from devguard.linter.semantic.evaluator import Evaluator, bare_param
 from devguard.linter.semantic.values import Derived, Frame, Instance, Value, Written
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import Attr, Call, Index, Items, Op, Param, Term
@@ -19,11 +19,11 @@ _SAME_FOR_ALL = frozenset(("type", "name", *evidence.SIZES))
 _KEEP_APART = ("str", "int", "repr", "hash", "format", "join", "frozenset")
 
 
-def _parts(analysis: Analysis, term: Term, frame: Frame) -> Iterator[Value]:
+def _parts(evaluator: Evaluator, term: Term, frame: Frame) -> Iterator[Value]:
     """The values, with containers and records opened."""
     queue, seen = [Written(term, frame)], set[Value]()
     for written in queue:
-        for value in analysis.flow.placement.evaluator.values(*written):
+        for value in evaluator.values(*written):
             if value not in seen:
                 seen.add(value)
                 inner = value.made if isinstance(value, Instance) else value
@@ -42,13 +42,13 @@ def _parts(analysis: Analysis, term: Term, frame: Frame) -> Iterator[Value]:
 
 def bound_values(analysis: Analysis, term: Term, frame: Frame) -> Iterator[tuple[str, Devices]]:
     """What the value holds that was made for one device, with the devices that it may be."""
-    for value in _parts(analysis, term, frame):
+    for value in _parts(analysis.in_file.evaluator, term, frame):
         if not isinstance(value, Derived):
             continue
         call = terms.bare(value.term.base) if isinstance(value.term, Index) else value.term
         roles = analysis.frameworks.roles(value.name)
         if isinstance(call, Call) and not isinstance(value.term, Attr):
-            is_launch = any(
+            is_launch = analysis.finder.is_suspect(call, value.frame) and any(
                 each.call is call and each.launcher.is_on_grid
                 for each in analysis.launches(value.frame)
             )
@@ -56,7 +56,7 @@ def bound_values(analysis: Analysis, term: Term, frame: Frame) -> Iterator[tuple
                 what = "a loaded module" if "loaders" in roles else "a compiled kernel"
                 yield what, analysis.flow.current(call, value.frame)
                 continue
-        spots = analysis.flow.placement.tensor(value.term, value.frame)
+        spots = analysis.in_file.tensor(value.term, value.frame)
         made = [
             s
             for s in spots
@@ -73,7 +73,7 @@ def _is_torch(analysis: Analysis, made: Written, asker: Frame) -> bool:
     is_near = is_near and made.frame.definition.module is asker.definition.module
     roles = analysis.evaluator.roles(made.term.func, made.frame) if is_near else frozenset()
     word = terms.last_name(made.term.func)
-    is_method = word.startswith("new_") or word == "to" or word in analysis.frameworks.backends
+    is_method = word in (*evidence.NEW, "to", *analysis.frameworks.backends)
     return is_near and (is_method or bool(roles & {"allocators", "like-allocators"}))
 
 
@@ -88,7 +88,7 @@ def tells_devices_apart(
     analysis: Analysis, term: Term, frame: Frame, devices: Devices, depth: int = 4
 ) -> bool:
     """`devices` are those of the cached value: a parameter that names one counts too."""
-    for value in _parts(analysis, term, frame):
+    for value in _parts(analysis.flow.placement.evaluator, term, frame):
         if isinstance(value, Written) and isinstance(value.term, Param):
             param = bare_param(value)
             is_named = Of(value.frame.definition.id, param.name) in devices

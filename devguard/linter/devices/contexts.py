@@ -40,7 +40,7 @@ class Contexts:
         self._calls: dict[tuple[Value, str], Call] = {}
 
     def may_switch(self, term: Term, frame: Frame) -> bool:
-        for value in self._evaluator.values(term, frame):
+        for value in self._flow.plain.values(term, frame):
             if isinstance(value, Instance):
                 inner = self._method(value, "__enter__", frame)
                 if inner and not self._flow.is_still(inner):

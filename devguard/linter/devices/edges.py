@@ -17,7 +17,7 @@ from devguard.linter.devices.model import (
 )
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.semantic.references import Outlet
-from devguard.linter.semantic.uses import Follower, Use
+from devguard.linter.semantic.uses import Follower, Found, Use
 from devguard.linter.semantic.values import Derived, External, Frame, Suspended, Written
 from devguard.linter.syntax.terms import Attr, Call, Items, Name, Param, With, spelling
 
@@ -35,7 +35,7 @@ def edges(
         else:
             yield Edge(definition.module.path, 0, entry="runs on import")
         return
-    for use in Follower(analysis.evaluator, within).uses(frame):
+    for use in _recursion_last(Follower(analysis.evaluator, within).uses(frame), frame):
         if isinstance(use, Outlet):
             yield Edge(use.path, use.row, entry=use.why)
             continue
@@ -57,6 +57,17 @@ def edges(
             hop = Hop(definition.id, ((*given, cause),), arguments, is_decorator=is_decorator)  # type: ignore[arg-type]
             is_engine = use.kind == "backward"
             yield edge._replace(hops=(hop,), entry=ENGINE if is_engine else "is wrapped by a guard")
+
+
+def _recursion_last(uses: Found, callee: Frame) -> Found:
+    """A call from within leads to no way in."""
+    own = []
+    for use in uses:
+        if isinstance(use, Use) and use.kind == "call" and use.frame.root is callee:
+            own.append(use)
+        else:
+            yield use
+    yield from own
 
 
 def _from_call(analysis: Analysis, callee: Frame, use: Use, edge: Edge) -> Edge | None:

@@ -29,9 +29,10 @@ SIZES = frozenset(
         *("equal", "allclose", "is_tensor"),
     )
 )
+NEW = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
 _OF_TENSORS = SIZES - {"equal", "size", "dim", "item", "layout", "dtype"} | {
     *("contiguous", "data_ptr", "get_device", "view", "reshape", "unsqueeze", "permute"),
-    *("new_empty", "new_zeros", "new_ones", "new_full", "transpose", "flatten", "clone"),
+    *(*NEW, "transpose", "flatten", "clone"),
 }
 _NUMBER_TYPES = frozenset(("int", "float", "bool", "str", "dtype", "constexpr", "SymInt", "Size"))
 _WRAPPING_TYPES = frozenset(("Optional", "Union", "torch", "tuple", "Tuple", "list", "List", "tl"))

@@ -11,10 +11,9 @@ from devguard.linter.devices.model import Ambient, Cause, Devices
 from devguard.linter.devices.placement import Placement, devices_of
 from devguard.linter.devices.state import Current, Saved, Situation, State, joined
 from devguard.linter.devices.streams import Streams
-from devguard.linter.semantic.evaluator import Budget, Evaluator, Reach
+from devguard.linter.semantic.evaluator import Evaluator, Reach
 from devguard.linter.semantic.memo import with_inputs
 from devguard.linter.semantic.names import is_global
-from devguard.linter.semantic.package import Package
 from devguard.linter.semantic.values import Frame, Function, Suspended, Written, maker_of
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import (
@@ -66,10 +65,14 @@ def _merge(into: Ends, more: Ends) -> Ends:
 
 
 class Flow:
-    """`setters` are the words by which a call may change the device, or ask which is current."""
+    """`setters` are the words by which a call may change the device, or ask which is current.
 
-    def __init__(self, package: Package, budget: Budget, setters: frozenset[str], backend: str):
-        self.conditions = Conditions(package, budget, backend, None)
+    `plain` weighs no conditions, which makes it the quick way to rule something out.
+    """
+
+    def __init__(self, plain: Evaluator, setters: frozenset[str], backend: str) -> None:
+        package, budget = plain.package, plain.budget
+        self.plain, self.conditions = plain, Conditions(package, budget, backend, None)
         self._assuming = cache(lambda facts: Conditions(package, budget, backend, dict(facts)))
         self.evaluator, self.backend = self.conditions.evaluator, backend
         placing = Evaluator(
@@ -348,9 +351,7 @@ class Flow:
         is_plain = isinstance(call, Call) and (
             isinstance(call.func, Name) or isinstance(bare(getattr(call.func, "base", call)), Name)
         )
-        values = (
-            self.evaluator.values(call.func, frame) if isinstance(call, Call) and is_plain else ()
-        )
+        values = self.plain.values(call.func, frame) if isinstance(call, Call) and is_plain else ()
         if not over or not any(
             isinstance(v, Function) and v.definition.scope.yields for v in values
         ):
@@ -360,6 +361,8 @@ class Flow:
 
     def _with(self, step: With, frame: Frame, state: State) -> Ends:
         self._note(step, frame, state)
+        if not self._matters(step, frame):
+            return self._block(step.body, frame, state)
         inside = self.contexts.enter(step.context, frame, state)
         keys = self.evaluator.values(step.context, frame)
         ends = self._block(step.body, frame, inside)
@@ -370,6 +373,13 @@ class Flow:
         if "raise" in ends and any("suppressors" in self._roles(maker_of(each)) for each in keys):
             _merge(ends, {"next": ends["raise"]})
         return ends
+
+    def _matters(self, step: With, frame: Frame) -> bool:
+        """Whether the context may switch, look as if it did, or change what happens at its end."""
+        names = [getattr(each, "name", "") for each in self.plain.values(step.context, frame)]
+        return self.contexts.may_switch(step.context, frame) or any(
+            self._roles(name) & {"exit-stacks", "suppressors"} for name in names
+        )
 
     def _try(self, step: Try, frame: Frame, state: State) -> Ends:
         ends = self._block(step.body, frame, state)

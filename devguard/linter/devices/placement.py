@@ -157,7 +157,7 @@ class Placement:
             return self._made(given_device, call, frame, True, default)
         if "allocators" in roles and call.spread:
             return self._all(call.spread, frame) or _ELSEWHERE
-        if "like-allocators" in roles or word.startswith("new_"):
+        if "like-allocators" in roles or word in evidence.NEW:
             return frozenset(s._replace(made=s.made or Written(call, frame)) for s in default)
         if is_device and devices_of(default) == {HOST}:  # `os.environ.get("DEVICE", "cpu")`
             return default | _ELSEWHERE

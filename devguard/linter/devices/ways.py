@@ -35,7 +35,7 @@ class Ways:
             yield from found[done:]
             if len(found) < limit:
                 break
-            done, limit = limit, limit * 6
+            done, limit = limit, limit * 2
         if not found:
             yield Edge(function.path, 0, entry=UNCALLED)
 

@@ -7,11 +7,12 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from devguard.linter.devices.model import Edge
 from devguard.linter.devices.ways import Ways
 from devguard.linter.driver.cache import Answers, Knowledge, Question, unpickled
 from devguard.linter.driver.parallel import share
 from devguard.linter.semantic.files import Record, fingerprint
-from devguard.linter.semantic.memo import touch_all, with_inputs
+from devguard.linter.semantic.memo import Search, touch_all, with_inputs
 
 if TYPE_CHECKING:
     from devguard.linter.semantic.package import Package
@@ -33,6 +34,7 @@ class Project:
         is_reference: bool,
     ) -> None:
         self.records, self.is_reference = records, is_reference
+        self.searches: dict[object, Search[Edge]] = {}
         self._open_package, self._progress = open_package, progress
         self._package: Package | None = None
         self._outside: dict[str, bytes] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import islice
 from typing import TYPE_CHECKING
 
 from devguard.linter.devices import edges as into
@@ -14,7 +13,7 @@ from devguard.linter.driver.records import Checked, Hints, Place, Summary, Verdi
 from devguard.linter.driver.summarise import Summariser
 from devguard.linter.findings import FunctionId
 from devguard.linter.semantic.below import units_below
-from devguard.linter.semantic.memo import touch
+from devguard.linter.semantic.memo import Search, touch
 from devguard.linter.semantic.values import open_frame
 from devguard.linter.syntax import search
 
@@ -34,7 +33,9 @@ def setters(project: Project) -> tuple[frozenset[str], frozenset[str]]:
         for word in words:
             for path in package.paths_naming(word):
                 by_path.setdefault(path, set()).add(word)
-        found = [project.ask("own_setters", p, frozenset(w)) for p, w in sorted(by_path.items())]
+        asks = [("own_setters", path, frozenset(its)) for path, its in sorted(by_path.items())]
+        project.on_all_cores([q for q in asks if not project.knows(*q)], lambda q: project.ask(*q))
+        found = [project.ask(*each) for each in asks]
         own.update(*(names for names, _ in found))
         words = set[str]().union(*(passed_on for _, passed_on in found)) - asked
         asked |= words
@@ -101,9 +102,14 @@ def checked(project: Project, strict: frozenset[str]) -> Checked:
 def edges(
     project: Project, function: FunctionId, limit: int | None, within: frozenset[str] | None = None
 ) -> tuple[Edge, ...]:
-    definition = project.package.module(function.path).definitions(function.unit)[function.scope]
-    found = into.edges(Analysis(project.package, project.setters), open_frame(definition), within)
-    return tuple(islice(found, limit))
+    """The first so many. The search is kept, so that asking for more goes on from there."""
+    if (function, within) not in project.searches:
+        module = project.package.module(function.path)
+        analysis = Analysis(project.package, project.setters)
+        frame = open_frame(module.definitions(function.unit)[function.scope])
+        project.searches[function, within] = Search(into.edges(analysis, frame, within))
+    touch(function.path)
+    return project.searches[function, within].first(limit)
 
 
 def is_named_in_a_with(project: Project, function: FunctionId) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from devguard.linter.checks import all_checks
 from devguard.linter.checks.claims import Claim, Trigger
 from devguard.linter.devices.analysis import Analysis
-from devguard.linter.devices.kernels import launch_sites
+from devguard.linter.devices.kernels import MAKERS, launch_sites
 from devguard.linter.devices.model import Launcher
 from devguard.linter.devices.setters import built_in
 from devguard.linter.driver.records import Hints, Pending, Summary
@@ -15,6 +15,7 @@ from devguard.linter.findings import Span
 from devguard.linter.fix.plan import with_fix
 from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.package import Package
+from devguard.linter.semantic.references import References
 from devguard.linter.semantic.values import Frame, open_frame
 from devguard.linter.syntax import search
 from devguard.linter.syntax.units import check_syntax
@@ -46,25 +47,27 @@ class Summariser:
         analysis = Analysis(self._package, self._setters)
         found: dict[str, set[tuple[int, int, Launcher]]] = {}
         for unit in sorted(self._units((KERNELS,))):
-            for frame in () if self._is_plain_kernel(unit) else self._frames(unit):
+            is_plain = self._is_plain_kernel(unit, References(analysis.evaluator))
+            for frame in () if is_plain else self._frames(unit):
                 for (path, *site), launcher in launch_sites(analysis, frame):
                     found.setdefault(path, set()).add((site[0], site[1], launcher))
         return {path: frozenset(hints) for path, hints in found.items()}
 
-    def _is_plain_kernel(self, unit: int) -> bool:
+    def _is_plain_kernel(self, unit: int, references: References) -> bool:
         """Whether host code has the kernel only as `name[grid](...)`, which is found anyway."""
-        module, name = self._module, self._module.units[unit].name
-        if self._is_reference or not module.is_kernel(unit) or module.units[unit].owner >= 0:
+        module, package = self._module, self._package
+        name, roles = module.units[unit].name, module.decorator_roles(unit)
+        if self._is_reference or "device-code" not in roles or roles & {*MAKERS[1:]}:
             return False
-        for user in map(
-            self._package.module, sorted({module.path, *self._package.paths_naming(name)})
-        ):
-            for each, offsets in user.mentions(name).items():
-                if not user.is_kernel(each) and not all(
-                    search.is_launched_or_imported(user.source, at, name) for at in offsets
-                ):
-                    return False
-        return True
+        if MAKERS[0] not in roles or module.units[unit].owner >= 0:
+            return MAKERS[0] not in roles
+        users = references.modules({module.path, *package.paths_with("imported", name)})
+        places = [(user, *each) for user in users for each in user.mentions(name).items()]
+        return all(
+            user.is_kernel(each) or search.is_called_or_imported(user.source, at, name)
+            for user, each, offsets in (*places, *references.dotted(module, name))
+            for at in offsets
+        )
 
     def summary(self, hints: Hints) -> Summary:
         module, known = self._module, {(unit, end): each for unit, end, each in sorted(hints)}
@@ -78,8 +81,9 @@ class Summariser:
             for check in all_checks()
         }
         pending, sites = list[Pending](), set[tuple[int, int]]()
+        analysis = Analysis(self._package, self._setters, known)
         for unit in sorted(set[int]().union(*wanted.values())):
-            analysis = Analysis(self._package, self._setters, known)
+            analysis.budget.renew()
             for frame in () if module.is_kernel(unit) else self._frames(unit):
                 claims = [
                     claim

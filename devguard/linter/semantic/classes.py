@@ -85,6 +85,9 @@ class Classes:
                 return [Written(body.scope.final[name], body) for body in found]
         return []
 
+    def has(self, owner: Class | Instance, name: str) -> bool:
+        return bool(self.members(owner.of if isinstance(owner, Instance) else owner, name))
+
     def attribute(self, base: Class | Instance | Super, name: str) -> list[Value]:
         receiver, after = base if isinstance(base, Super) else (base, None)
         of = receiver.of if isinstance(receiver, Instance) else receiver
@@ -106,7 +109,7 @@ class Classes:
         return found
 
     def method(self, instance: Instance, name: str) -> list[Value]:
-        return self.attribute(instance, name) if self.members(instance.of, name) else []
+        return self.attribute(instance, name) if self.has(instance, name) else []
 
     def _bound(self, value: Value, receiver: Class | Instance, of: Class) -> tuple[Value, ...]:
         if not isinstance(value, Function) or value.receiver or value.kind == "staticmethod":

@@ -85,6 +85,7 @@ def _sort_of(value: Value) -> str:
 
 class Reach(Enum):
     LOCAL = "reads no other function"
+    FILE = "reads the functions and methods of the file that it starts in"
     FUNCTIONS = "reads what is called, but leaves the attributes of parameters alone"
     FIELDS = "also reads what the methods of a parameter's class assign to it"
 
@@ -120,12 +121,9 @@ class Evaluator:
     ) -> None:
         self.package, self.frameworks, self.budget = package, package.frameworks, budget
         self.classes = Classes(self)
-        self._choose, self._callees, self.is_local = (
-            choose or self._possible,
-            callees or self,
-            reach is Reach.LOCAL,
-        )
-        self._reads_fields = reach is Reach.FIELDS
+        self._choose, self._callees = choose or self._possible, callees or self
+        self.is_local, self._reads_fields = reach is Reach.LOCAL, reach is Reach.FIELDS
+        self._stays_in_file = reach is Reach.FILE
         self._memo = Memo[Values](self._evaluate, (), (OVER_BUDGET,))
 
     def values(self, term: Term, frame: Frame) -> Values:
@@ -161,7 +159,8 @@ class Evaluator:
 
     def _import(self, term: Import, frame: Frame) -> Iterable[Value]:
         module = frame.definition.module
-        if self.is_local and self.package.find(module, term.module):
+        stays = self._stays_in_file and term.name not in self.frameworks.packages
+        if (self.is_local or stays) and self.package.find(module, term.module):
             return (UNKNOWN,)
         return self._all(names.imported(self.package, term, module))
 
@@ -261,8 +260,10 @@ class Evaluator:
             return self.classes.attribute(base, name)
         if isinstance(base, Function):
             return [base] if name in ("__call__", "__wrapped__", "__func__") else []
-        if isinstance(base, Written) and isinstance(base.term, Param) and self._reads_fields:
-            kinds = self.classes.types_of(bare_param(base), base.frame)
+        if isinstance(base, Written) and isinstance(base.term, Param):
+            is_read = self._reads_fields or self._stays_in_file
+            kinds = self.classes.types_of(bare_param(base), base.frame) if is_read else []
+            kinds = [k for k in kinds if self._reads_fields or self.classes.has(k, name)]
             return [value for each in kinds for value in self.classes.attribute(each, name)]
         if isinstance(base, Written) and isinstance(base.term, Items):
             is_namespace = base.term.kind == builtin_calls.NAMESPACE

@@ -1,6 +1,7 @@
 """Two kinds of memory: the inputs of an answer, for the cache, and a memo that survives cycles."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 Answer = TypeVar("Answer")
@@ -28,6 +29,21 @@ def with_inputs(
     finally:
         _inputs.pop()
         touch_all(() if is_apart else found)
+
+
+class Search(Generic[Answer]):
+    """Keeps what a lazy search has found so far, and the inputs that it has read."""
+
+    def __init__(self, rest: Iterator[Answer]) -> None:
+        self._rest, self._found, self._inputs = rest, list[Answer](), set[str]()
+
+    def first(self, limit: int | None) -> tuple[Answer, ...]:
+        wanted = limit and max(limit - len(self._found), 0)
+        more, inputs = with_inputs(lambda: [*islice(self._rest, wanted)])
+        self._found += more
+        self._inputs.update(inputs)
+        touch_all(self._inputs)
+        return tuple(self._found[:limit])
 
 
 class Memo(Generic[Answer]):

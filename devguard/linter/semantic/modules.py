@@ -28,6 +28,7 @@ class Module:
         self.errors: dict[int, SourceError] = {}  # by unit, with -1 for the whole file
         self._frameworks = frameworks
         self._definitions: dict[int, list[Definition]] = {}
+        self._decorated: dict[int, frozenset[str]] = {}
         self._binders: dict[tuple[int, str], list[int]] = {}
         self._mentions: dict[str, dict[int, list[int]]] = {}
 
@@ -81,8 +82,16 @@ class Module:
         start, end = self.units[unit].start, self.units[unit].end
         return any(self.source.text.find(piece, start, end) >= 0 for piece in pieces)
 
+    def decorator_roles(self, unit: int) -> frozenset[str]:
+        """What the packs say of the unit's decorators, as they are spelled."""
+        if unit not in self._decorated:
+            heads = units.decorators(self.source, self.units[unit])
+            self._decorated[unit] = frozenset().union(*map(self._frameworks.roles, heads))
+        return self._decorated[unit]
+
     def is_kernel(self, unit: int) -> bool:
-        return units.is_kernel(self.source, self.units[unit], self._frameworks.is_device_code)
+        """Whether the text alone shows that the unit runs on the GPU. Else its tree still may."""
+        return "device-code" in self.decorator_roles(unit)
 
     @cached_property
     def _named(self) -> dict[tuple[int, str], list[int]]:
@@ -110,7 +119,7 @@ class Module:
 
     def _may_bind(self, index: int, name: str) -> bool:
         unit = self.units[index]
-        if unit.name or "import" in self._mask(index):
+        if unit.name or name == "*":
             return True
         offsets = self.source.occurrences(name, unit.start, unit.end)
         return any(search.may_bind(self.source, at) for at in offsets)

@@ -31,8 +31,7 @@ class References:
         self._evaluator, self._package, self._within = evaluator, evaluator.package, within
 
     def modules(self, paths: Iterable[str]) -> Iterator[Module]:
-        # An export needs no callers to be read, so it is looked for first.
-        for path in sorted(paths, key=lambda path: not path.endswith("__init__.py")):
+        for path in sorted(paths):
             if self._within is None or path in self._within:
                 yield self._package.module(path)
 
@@ -48,13 +47,20 @@ class References:
             return
         if name in (module.exports or ()):
             yield Outlet(module.path, 0, "is in `__all__`")
+        # An export needs no callers to be read, so it is looked for first.
+        importers = self._package.paths_with("imported", name)
+        inits = [path for path in importers if path.endswith("__init__.py")]
+        yield from self._imports(module, name, inits)
         yield from self._in_module(module, name, after)
-        yield from self._imports(module, name)
+        yield from self._imports(module, name, {*importers} - {*inits})
+        yield from self._star_imports(module) if names.is_star_exported(module, name) else ()
         yield from self._attributes(module, name)
 
     def _in_module(self, module: Module, name: str, after: int) -> Iterator[Written | Outlet]:
         source = module.source
-        for unit, offsets in module.mentions(name).items():
+        # The top level is quick to read, and is where functions are registered.
+        by_unit = sorted(module.mentions(name).items(), key=lambda u: bool(module.units[u[0]].name))
+        for unit, offsets in by_unit:
             is_read = any(search.before(source, at) not in (".", "def", "class") for at in offsets)
             if is_read and not module.is_kernel(unit):
                 top = open_frame(module.definitions(unit)[0])
@@ -62,42 +68,44 @@ class References:
                 yield from (each for each in found if each.frame is not top or unit > after)
                 yield from unreadable(module, unit)
 
-    def _imports(self, module: Module, name: str) -> Iterator[Written | Outlet]:
-        package = self._package
-        for user in self.modules(package.paths_with("imported", name)):
-            if not user.units:
-                yield from unreadable(user, -1, name)
-            for unit in user.mentions(name):
-                for written in terms_named(user, unit, name) if user.holds(unit, "import") else ():
-                    term = written.term
-                    if isinstance(term, Import) and package.find(user, term.module) == module.path:
-                        yield written
-        if names.is_star_exported(module, name):
-            for user in self.modules(package.paths_with("imported", "*")):
-                for unit in user.candidates("*"):
-                    top = open_frame(user.definitions(unit)[0])
-                    for term in top.scope.named.get("*", ()):
-                        if (
-                            isinstance(term, Import)
-                            and package.find(user, term.module) == module.path
-                        ):
-                            yield Written(term, top)
+    def _imports(
+        self, module: Module, name: str, paths: Iterable[str]
+    ) -> Iterator[Written | Outlet]:
+        for user in self.modules(paths):
+            yield from () if user.units else unreadable(user, -1)
+            for unit, offsets in user.mentions(name).items():
+                if any(map(user.source.is_imported, offsets)):
+                    yield from self._from(module, terms_named(user, unit, name))
+
+    def _star_imports(self, module: Module) -> Iterator[Written]:
+        for user in self.modules(self._package.paths_with("imported", "*")):
+            for unit in user.candidates("*"):
+                yield from self._from(module, terms_named(user, unit, "*"))
+
+    def _from(self, module: Module, found: list[Written]) -> Iterator[Written]:
+        for term, frame in found:
+            importer = frame.definition.module
+            if type(term) is Import and self._package.find(importer, term.module) == module.path:
+                yield Written(term, frame)
 
     def _attributes(self, module: Module, name: str) -> Iterator[Written]:
-        """`alias.name`, in the files that have a word for the module."""
+        for user, unit, _ in self.dotted(module, name):
+            for term, frame in terms_named(user, unit, name):
+                bases = self._evaluator.values(term.base, frame) if type(term) is Attr else ()
+                if Namespace(module.path) in bases:
+                    yield Written(term, frame)
+
+    def dotted(self, module: Module, name: str) -> Iterator[tuple[Module, int, list[int]]]:
+        """Each unit whose text has `alias.name`, where `alias` may be a word for the module."""
         package = self._package
         paths = set(package.paths_with("attributes", name))
         known = _words_for(package, module) if paths else []
         paths &= {path for word in known for path in package.paths_naming(word)}
         for user in self.modules(sorted(paths)):
+            words = {*known, *(a for w in known for a in search.aliases(user.source, w))}
             for unit, offsets in user.mentions(name).items():
-                if any(search.before(user.source, at) == "." for at in offsets):
-                    for term, frame in terms_named(user, unit, name):
-                        bases = (
-                            self._evaluator.values(term.base, frame) if type(term) is Attr else ()
-                        )
-                        if Namespace(module.path) in bases:
-                            yield Written(term, frame)
+                if found := [at for at in offsets if search.receiver(user.source, at) in words]:
+                    yield user, unit, found
 
 
 def _words_for(package: Package, module: Module) -> list[str]:
@@ -124,6 +132,6 @@ def terms_named(module: Module, unit: int, word: str) -> list[Written]:
     return [Written(term, frame) for frame in frames for term in frame.scope.named.get(word, ())]
 
 
-def unreadable(module: Module, unit: int, word: str = "") -> Iterator[Outlet]:
+def unreadable(module: Module, unit: int) -> Iterator[Outlet]:
     if error := module.errors.get(unit):
         yield Outlet(module.path, error.row, UNREADABLE)

@@ -9,12 +9,16 @@ SUPPRESSION = "devguard:"
 _GAP = r"(?:[\s\\]|#[^\n]*\n)*"
 _ATTRIBUTE = re.compile(r"\.[\s\\]*(\w+)")
 _IMPORTED = re.compile(r"import\b(?:[ \t\\\n]*\((?:[^)#]+|#.*\n)*|(?:.*\\\n)*.*)")
-_INDEXED_CALL = re.compile(rf"\](?=[\s\\#()]){_GAP}(?:\){_GAP})*\(")
+_INDEXED_CALL = re.compile(rf"\](?<![\"']\])(?=[\s\\#()]){_GAP}(?:\){_GAP})*\(")
 _STORE = re.compile(r"(?:\]|\.\s*\w+[ \t]*(?::[^=\n]*)?)[ \t)]*=(?!=)")
 # Apart, since a pattern that starts with a literal is searched for many times faster.
 _DEVICE_ARGUMENT = re.compile(r"device(?<!\.device)[\s\\]*=(?!=)")
 _LIKE = re.compile(r"_like\b")
-_MOVE = re.compile(r"\.[\s\\]*(?:new_|(?:to|cuda|xpu|npu)[\s\\)]*\()")
+_MOVE = re.compile(r"\.[\s\\]*(?:new_[ezoft]|(?:to|cuda|xpu|npu)[\s\\)]*\()")
+_ALIASED = re.compile(
+    r"[ \t]*(?::[^=\n]*)?=(?!=)[\s(]*(\w+)\b[\w.]*(?![\w.])(?:(?<=get)|(?<=setdefault)|(?<=type)|(?!\())"
+)
+_HEADERS = ("if", "elif", "else", "try", "except", "for", "while", "with", "case")
 _PUNCTUATION = re.compile(r"[()\n]|=(?<![=!<>]=)(?!=)")
 
 
@@ -25,8 +29,14 @@ def words_of(text: str) -> tuple[set[str], set[str]]:
 
 
 def indexed_calls(text: str) -> Iterator[int]:
-    """Each `a[b](`."""
+    """Each `a[b](`, but not `a["b"](`."""
     return (found.start() for found in _INDEXED_CALL.finditer(text))
+
+
+def may_run_a_kernel(source: Source, at: int) -> bool:
+    """For `.run` at this offset. A compiled kernel's takes a grid, a stream and more."""
+    arguments = source.masked[at : source.closing(at)] if after(source, at + 3)[:1] == "(" else ""
+    return "grid" in arguments or "*" in arguments or arguments.count(",") > 5
 
 
 def placements(text: str) -> Iterator[int]:
@@ -49,22 +59,31 @@ def stored_into(source: Source, start: int, end: int) -> Iterator[tuple[str, boo
                 depth += source.depth(at, last)
         annotated, colon, _ = text[text.rfind("\n", 0, at) + 1 : at].partition(":")
         name = annotated.replace(".", "").replace(",", " ").replace("(", " ").split()[-1:]
-        if not (colon and name and name[0].isidentifier() and not _is_header(annotated)):
+        if not (colon and name and name[0].isidentifier() and annotated.split()[0] not in _HEADERS):
             yield ")" if source.masked[at] == "(" else before(source, at), found[0][0] == "]"
 
 
-def _is_header(text: str) -> bool:
-    return text.split()[0] in (
-        "if",
-        "elif",
-        "else",
-        "try",
-        "except",
-        "for",
-        "while",
-        "with",
-        "case",
-    )
+def chain_start(source: Source, at: int) -> str:
+    """`a` for the `c` of `a.b.c`."""
+    while before(source, at) == ".":
+        dot = source.masked.rfind(".", 0, at)
+        if not (word := before(source, dot)).isidentifier():
+            return word
+        at = source.masked.rfind(word, 0, dot)
+    found = WORD.match(source.masked, at)
+    return found[0] if found else ""
+
+
+def origins(source: Source, word: str, start: int, end: int) -> set[str]:
+    """The variables from which a function may reach this container, by attributes and items."""
+    queue = [word]
+    for each in queue:
+        for at in source.occurrences(each, start, end):
+            found = chain_start(source, at)
+            if found == each and (value := _ALIASED.match(source.masked, at + len(each))):
+                found = chain_start(source, value.start(1))
+            queue += [found] * (found not in queue)
+    return {*queue}
 
 
 def is_probed(source: Source, word: str, start: int, end: int) -> bool:
@@ -109,9 +128,8 @@ def may_be_target(source: Source, at: int) -> bool:
 
 
 def may_bind(source: Source, at: int) -> bool:
-    """Whether the word at this offset may be given a value there. Imports are not told apart."""
-    previous = before(source, at)
-    if previous in ("def", "class", "as"):
+    """Whether the word at this offset may be given a value there."""
+    if source.is_imported(at) or before(source, at) in ("def", "class", "as"):
         return True
     line = source.masked[source.masked.rfind("\n", 0, at) + 1 : at]
     return "for" in line.split() or may_be_target(source, at)
@@ -128,16 +146,19 @@ def may_be_entered(source: Source, at: int) -> bool:
     )
 
 
-def is_launched_or_imported(source: Source, at: int, word: str) -> bool:
-    """Whether the word at this offset is `word[...](`, or is imported under its own name."""
+def receiver(source: Source, at: int) -> str:
+    """`a` for the `b` of `a.b`, and nothing for a bare `b`."""
+    is_attribute = before(source, at) == "."
+    return before(source, source.masked.rfind(".", 0, at)) if is_attribute else ""
+
+
+def is_called_or_imported(source: Source, at: int, word: str) -> bool:
+    """Whether the word at this offset is `word(`, `word[...](`, or is imported under its name."""
     end = at + len(word)
     following = after(source, end)
-    if following.startswith("["):
-        return after(source, source.closing(end)).startswith("(")
-    opener = source.masked.rfind("import", 0, at)
-    between = source.masked[opener:at]
-    is_listed = opener >= 0 and (between.count("(") > between.count(")") or "\n" not in between)
-    return is_listed and "=" not in between and source.masked[end : end + 9].split()[:1] != ["as"]
+    if following.startswith(("[", "(")):
+        return following[0] == "(" or after(source, source.closing(end)).startswith("(")
+    return source.is_imported(at) and source.masked[end : end + 9].split()[:1] != ["as"]
 
 
 def aliases(source: Source, word: str) -> Iterator[str]:

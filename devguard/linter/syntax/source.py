@@ -1,6 +1,7 @@
 """A file's text, with a copy in which strings and comments are masked, and positions in both."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 from io import BytesIO
@@ -22,6 +23,7 @@ _STRING_OR_COMMENT = re.compile(
 _FORMAT_PREFIX = re.compile(r"(?<!\w)(?:[ft]r?|r[ft])$", re.IGNORECASE)
 _OPERAND = re.compile(r"""[\w"'(\[{]""")
 WORD = re.compile(r"(?<!\w)\w+")
+_IMPORT_LIST = re.compile(r"import(?<!\wimport)\b[ \t]*(?:\([\w\s,]*|[\w \t,.]*)")
 _BRACKET = re.compile(r"[()]")
 _AS_PARENS = str.maketrans("[]{}", "()()")
 
@@ -96,6 +98,14 @@ class Source:
     def parens(self) -> str:
         """The mask, with every kind of bracket written as a parenthesis."""
         return self.masked.translate(_AS_PARENS)
+
+    @cached_property
+    def _import_lists(self) -> list[int]:
+        return [at for found in _IMPORT_LIST.finditer(self.masked) for at in found.span()]
+
+    def is_imported(self, offset: int) -> bool:
+        """Whether the word at this offset is listed in an `import`."""
+        return bisect_right(self._import_lists, offset) % 2 == 1
 
     def depth(self, start: int, end: int) -> int:
         """How many more brackets open than close in this range."""

@@ -16,10 +16,8 @@ IsDeviceCode = Callable[[str], bool]  # of a decorator's dotted name
 _DECORATOR = re.compile(r"@[ \t]*([\w.]+)[ \t]*(?=[\n(])")
 
 
-def is_kernel(source: Source, unit: Unit, is_device_code: IsDeviceCode) -> bool:
-    """Whether the text alone shows that the unit runs on the GPU. If not, its tree still may."""
-    heads = _DECORATOR.findall(source.masked, unit.start, unit.header)
-    return any(map(is_device_code, heads))
+def decorators(source: Source, unit: Unit) -> list[str]:
+    return _DECORATOR.findall(source.masked, unit.start, unit.header)
 
 
 def read_unit(source: Source, unit: Unit, is_device_code: IsDeviceCode) -> list[Scope]:
