@@ -4,6 +4,7 @@
   description: Finds kernel launches that would run on the wrong GPU.
   entry: devguard check --force-exclude
   language: python
+  language_version: python3.15
   types: [python]
   require_serial: true
 
@@ -12,5 +13,6 @@
   description: Guards kernel launches that would run on the wrong GPU.
   entry: devguard check --fix --force-exclude
   language: python
+  language_version: python3.15
   types: [python]
   require_serial: true

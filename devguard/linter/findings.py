@@ -1,7 +1,7 @@
 """The rules, and what a run reports."""
 
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # A wheel carries the folder inside the package; a checkout has it beside.
@@ -52,7 +52,7 @@ class FunctionId(NamedTuple):
 class Fix(NamedTuple):
     """That a guard will do. Where it goes is worked out only when the edits are wanted."""
 
-    launch: tuple[int, Any]  # the end of its call in the unit, and its `Launcher`
+    launch: int  # the end of its call in the unit
     made: int  # the end of an allocation that the guard must cover too, or 0
     backends: frozenset[str]  # the accelerators that the guard must switch
     takes_with: bool

@@ -1,9 +1,8 @@
 """What the TOML packs in `rules/` and the user's config say that dotted names do."""
 
+import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-
-import tomli
 
 from devguard.linter.findings import RULES_FOLDER
 
@@ -18,7 +17,7 @@ class Frameworks:
             "launchers": list(launchers),
         }
         for pack in sorted(Path(RULES_FOLDER).glob("*.toml")):
-            table = tomli.loads(pack.read_text(encoding="utf-8"))
+            table = tomllib.loads(pack.read_text(encoding="utf-8"))
             self.stream_arguments |= table.pop("stream-argument", {})
             for role, names in table.items():
                 self.names.setdefault(role, []).extend(names)

@@ -36,7 +36,7 @@ def test_the_package_and_its_pytest_plugin_do_not_load_torch():
 
 def test_the_guard_loads_neither_triton_nor_the_linter():
     loaded = modules_after("from devguard import guarded; guarded(lambda x: x)(1)")
-    assert not loaded & {"triton", "libcst", "rich", "tomli", "torch._dynamo"}
+    assert not loaded & {"triton", "libcst", "rich", "torch._dynamo"}
 
 
 def test_the_file_can_be_copied_into_any_project():

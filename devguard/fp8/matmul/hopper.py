@@ -38,7 +38,7 @@ TILINGS = (
     Tiling(128, 64, stages=8, step=0.248),
     Tiling(128, 128, stages=5, step=0.347),
     Tiling(192, 128, stages=4, step=0.449),
-    Tiling(128, 256, stages=4, step=0.634),
+    Tiling(128, 256, stages=4, step=0.59),
 )
 
 

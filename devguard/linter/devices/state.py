@@ -30,10 +30,10 @@ class Situation(NamedTuple):
     saved: tuple[Saved, ...] = ()
     facts: frozenset[tuple[Hashable, bool]] = frozenset()  # the branches taken to get here
 
-    def change(self, **fields: object) -> "Situation":
+    def change(self, **fields: object) -> Situation:
         return self._replace(current=self.current._replace(**fields))  # type: ignore[arg-type]
 
-    def push(self, saved: Saved) -> "Situation":
+    def push(self, saved: Saved) -> Situation:
         """A loop may enter the same context again and again. The first entry is undone last."""
         is_known = any((s.key, s.closer) == (saved.key, saved.closer) for s in self.saved)
         return self if is_known else self._replace(saved=(*self.saved, saved))

@@ -1,12 +1,11 @@
 """Searches upward from a need, for a way in on which nothing meets it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from devguard.linter.devices.model import ENGINE, UNCALLED, Edge, Need
 from devguard.linter.findings import FunctionId
 
-Node = TypeVar("Node")
 Point = tuple[FunctionId, Need]
 Edges = Callable[[FunctionId, int], tuple[Edge, ...]]  # the first so many into a function
 
@@ -16,7 +15,7 @@ class Way(NamedTuple):
 
     function: FunctionId
     edge: Edge
-    above: "Way | None"
+    above: Way | None
     need: Need  # as it is left at the entry point
 
 
@@ -125,7 +124,7 @@ def is_backward(edge: Edge) -> bool:
     return edge.entry == ENGINE
 
 
-def closure(start: list[Node], step: Callable[[Node], Iterable[Node]]) -> list[Node]:
+def closure[Node](start: list[Node], step: Callable[[Node], Iterable[Node]]) -> list[Node]:
     found = dict.fromkeys(start)
     queue = list(found)
     for each in queue:

@@ -2,11 +2,10 @@
 
 import os
 import re
+import tomllib
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
-
-import tomli
 
 from devguard.linter.errors import DevguardError
 from devguard.linter.findings import RULES
@@ -78,10 +77,10 @@ def check_codes(selectors: tuple[str, ...], source: str) -> tuple[str, ...]:
 def read_toml(path: str) -> dict[str, Any]:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            return tomli.loads(file.read())
+            return tomllib.loads(file.read())
     except OSError as error:
         raise DevguardError(f"{path}: cannot read: {error.strerror}") from None
-    except (tomli.TOMLDecodeError, UnicodeError, RecursionError) as error:
+    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
         raise DevguardError(f"{path}: invalid TOML: {error}") from None
 
 

@@ -2,14 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from devguard.linter.driver.config import read_toml
 from devguard.linter.driver.discovery import ancestors, project_file
 from devguard.linter.driver.parallel import share
 from devguard.linter.driver.project import Project
-from devguard.linter.driver.records import Verdicts
+from devguard.linter.driver.records import Checked
 from devguard.linter.findings import Finding
 from devguard.linter.fix.context import FixContext
 
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 _GUARD_NAMES = ("guarded", "device_context")
 
 
-def context_of(project: Project, top: str, guard: str, verdicts: Iterable[Verdicts]) -> FixContext:
+def context_of(project: Project, top: str, guard: str, checked: Checked) -> FixContext:
     records, file = project.records, project_file(top)
     needs = read_toml(file).get("project", {}).get("dependencies", []) if file else []
     return FixContext(
@@ -27,29 +26,31 @@ def context_of(project: Project, top: str, guard: str, verdicts: Iterable[Verdic
         project.setters,
         guard,
         [*map(str, needs)],
-        [helper for each in verdicts for helper in each.helpers],
+        [helper for each in checked.verdicts.values() for helper in each.helpers],
         [path for path, record in records.items() if record.is_guard_copy],
         [p for p, r in records.items() if any(name in r.imported for name in _GUARD_NAMES)],
+        checked.hints,
     )
 
 
 def changes_of(
     context: FixContext, top: str, findings: list[Finding], with_each: bool
-) -> list["Change"]:
+) -> list[Change]:
     by_path: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         if finding.fix:
             by_path[finding.path].append(finding)
     if not by_path:
         return []
+    from devguard.linter.fix.callers import Callers
     from devguard.linter.fix.changes import FileEditor
     from devguard.linter.fix.style import style_of
 
-    choice, style = context.choice, style_of(*_style_settings(top))
+    style = style_of(*_style_settings(top))
+    callers = Callers(context.choice.analysis)
 
-    def change(path: str) -> "Change":
-        editor = FileEditor(choice.analysis.package.module(path), choice, style)
-        return editor.change(by_path[path], with_each)
+    def change(path: str) -> Change:
+        return FileEditor(path, context, callers, style).change(by_path[path], with_each)
 
     return [each for _, each in share(list(by_path), change)]
 

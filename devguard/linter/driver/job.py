@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from devguard.linter.driver.baseline import Baseline
 from devguard.linter.driver.cache import Knowledge
@@ -19,7 +19,6 @@ from devguard.linter.fix.write import replace_file
 if TYPE_CHECKING:
     from devguard.linter.fix.changes import Change
 
-Row = TypeVar("Row")
 _LARGE_PACKAGE = 300  # named files
 
 
@@ -58,7 +57,7 @@ class Job:
                 self.problems += run.problems()
                 found += work(group, run)
                 self.workspace.save(group, self._latest.project)
-            except (DevguardError, OSError):
+            except DevguardError, OSError:
                 raise
             except Exception as error:  # a bug of ours: the other packages are still checked
                 if os.environ.get("DEVGUARD_TRACEBACK"):
@@ -87,7 +86,7 @@ class Job:
 
     def _changes(
         self, run: Run, findings: list[Finding], baseline: Baseline | None, with_each: bool = False
-    ) -> list["Change"]:
+    ) -> list[Change]:
         findings = _in_order(findings)
         wanted = baseline.split(findings, final=False) if baseline else findings
         named = [each for each in wanted if each.path in run.named]
@@ -101,17 +100,17 @@ class Job:
         ]
         return changes
 
-    def preview(self, baseline: Baseline | None) -> list["Change"]:
+    def preview(self, baseline: Baseline | None) -> list[Change]:
         changes = self._each(lambda _, run: self._changes(run, run.findings(), baseline))
         return sorted(each for each in changes if each.fixed)
 
-    def edits(self, baseline: Baseline | None = None) -> tuple[list[Finding], list["Change"]]:
+    def edits(self, baseline: Baseline | None = None) -> tuple[list[Finding], list[Change]]:
         """What `check` finds, with the edits of each fix, and each file with all of them made.
 
         Nothing is written. A finding whose fix is declined has its reason instead.
         """
 
-        def work(_: Group, run: Run) -> Iterator[tuple[list[Finding], list["Change"]]]:
+        def work(_: Group, run: Run) -> Iterator[tuple[list[Finding], list[Change]]]:
             findings = run.findings()
             changes = self._changes(run, findings, baseline, with_each=True)
             known = {f.order: f for each in changes for f in (*each.fixed, *each.declined)}
@@ -138,7 +137,7 @@ class Job:
 
         return _in_order(self._each(work))
 
-    def _write(self, change: "Change") -> bool:
+    def _write(self, change: Change) -> bool:
         try:
             if change.path in self.workspace.unsaved:
                 self.workspace.unsaved[change.path] = change.after
@@ -160,7 +159,7 @@ class Job:
         return path.startswith(self._folders) and not os.path.exists(path)
 
 
-def fix_text(workspace: Workspace, path: str, text: bytes) -> tuple[list[Finding], "Change | None"]:
+def fix_text(workspace: Workspace, path: str, text: bytes) -> tuple[list[Finding], Change | None]:
     """`Job.edits` for a text that stands in for the file at `path`, which need not exist."""
     workspace.unsaved = {(path := os.path.abspath(path)): text}
     job = Job(workspace, [path], lambda: None)

@@ -12,10 +12,8 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
-Item = TypeVar("Item")
-Made = TypeVar("Made")
 _MAX_PROCESSES = 8
 _ITEMS_PER_PROCESS = 8
 _killed: list[int] = []  # reaped once they are gone, since waiting for that would take a while
@@ -25,7 +23,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def share(
+def share[Item, Made](
     items: Sequence[Item],
     task: Callable[[Item], Made],
     first: Callable[[], object] = lambda: None,
@@ -86,7 +84,7 @@ def _received(pipe: BinaryIO) -> Iterator[tuple[int, Made]]:
         yield from pickle.loads(pipe.read())
 
 
-def apart(task: Callable[[], Made]) -> Made:
+def apart[Made](task: Callable[[], Made]) -> Made:
     """Runs the task in a process of its own, so that all its memory is given back at once."""
     if not hasattr(os, "fork"):
         return task()

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from devguard.linter.devices.model import Edge
 from devguard.linter.devices.ways import Ways
@@ -17,7 +17,6 @@ from devguard.linter.semantic.memo import Search, touch_all, with_inputs
 if TYPE_CHECKING:
     from devguard.linter.semantic.package import Package
 
-Item = TypeVar("Item")
 _BLANK = Record(None)
 _TEXT_ONLY = ("setters", "own_setters", "below", "starts")  # they do not depend on the setters
 
@@ -28,7 +27,7 @@ class Project:
     def __init__(
         self,
         records: dict[str, Record],
-        open_package: Callable[[], "Package"],
+        open_package: Callable[[], Package],
         old: Knowledge | None,
         progress: Callable[[int, int], None],
         is_reference: bool,
@@ -51,7 +50,7 @@ class Project:
                     self._known = {q: a for q, a in self._known.items() if q[0] in _TEXT_ONLY}
 
     @property
-    def package(self) -> "Package":
+    def package(self) -> Package:
         """A run in which nothing has changed does not even import it."""
         if self._package is None:
             self._package = self._open_package()

@@ -116,4 +116,4 @@ class Run:
     @cached_property
     def fix_context(self) -> FixContext:
         guard = self._configs.of(self.top).fix_guard
-        return context_of(self.project, self.top, guard, self._verdicts.values())
+        return context_of(self.project, self.top, guard, self._checked)

@@ -86,7 +86,7 @@ class Workspace:
         members = files.walk(group.top) if group.is_package else files.listing(group.top)[0]
         records = self._records(sorted({*members, *group.named}), old, group.config)
 
-        def package() -> "Package":
+        def package() -> Package:
             from devguard.linter.semantic.package import Package
 
             roots = files.roots(group.top, group.is_package)

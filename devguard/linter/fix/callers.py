@@ -13,7 +13,8 @@ from devguard.linter.semantic.values import Derived, Frame, Instance, Value, Wri
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import Call, Const, Items, Param
 
-NONE, OTHER, ON_HOST = "None", "no tensor", "a host tensor beside others"
+# What a caller may pass in place of a tensor on the GPU. `@guarded` looks into a holder.
+NONE, ON_HOST, HOLDER, OTHER = "None", "a host tensor beside others", "a holder", "no tensor"
 _WRAPPERS = ("TensorDescriptor", "reinterpret", "namedtuple", "SimpleNamespace", "numpy")
 _MAX_DEPTH = 6
 
@@ -29,6 +30,10 @@ class Callers:
         proof = tensor.proof
         found = {each for source in proof.sources for each in self._passed(*source, _MAX_DEPTH)}
         return found & {ON_HOST} if proof.is_sure else found - {NONE} if tensor.is_read else found
+
+    def hide(self, param: Param, frame: Frame) -> bool:
+        """Whether some caller passes a value in which `@guarded` would find no GPU."""
+        return bool(self._passed(param, frame, _MAX_DEPTH) - {HOLDER})
 
     def _runs(self, frame: Frame) -> list[Frame]:
         if frame not in self._calls:
@@ -82,13 +87,15 @@ class Callers:
             if not any(
                 getattr(each, "name", "").endswith(("Tensor", "Parameter")) for each in bases
             ):
-                yield OTHER
+                yield HOLDER if self._evaluator.classes.attribute(value, "device") else OTHER
         elif isinstance(value, Derived):
             yield from [OTHER] * any(word in _WRAPPERS for word in value.name.split("."))
         elif not isinstance(value, Written):
             return
         elif isinstance(value.term, Const | Items):
-            yield NONE if value.term is terms.NONE else OTHER
+            yield (
+                NONE if value.term is terms.NONE else HOLDER if type(value.term) is Items else OTHER
+            )
         elif isinstance(value.term, Param):
             param, home = bare_param(value), value.frame
             found = self._passed(param, home, depth - 1) if home.is_general else set()

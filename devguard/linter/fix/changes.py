@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from itertools import count, pairwise, takewhile
 from typing import NamedTuple
 
+from devguard.linter.devices.analysis import Analysis
 from devguard.linter.errors import SourceError
 from devguard.linter.findings import Edit, Finding, Fix
 from devguard.linter.fix.callers import Callers
+from devguard.linter.fix.context import FixContext
 from devguard.linter.fix.edits import Place, UnitEditor, Wrap
-from devguard.linter.fix.guard_choice import Guard, GuardChoice
+from devguard.linter.fix.guard_choice import Guard
 from devguard.linter.fix.imports import ImportEditor
 from devguard.linter.fix.plan import Block, Planner
 from devguard.linter.fix.style import Style
 from devguard.linter.fix.verify import normalised
-from devguard.linter.semantic.modules import Module
 from devguard.linter.syntax.outline import outline
 from devguard.linter.syntax.source import Source, encoding_of
 from devguard.linter.syntax.terms import Import, bare
@@ -42,9 +43,11 @@ class _Plan(NamedTuple):
 
 
 class FileEditor:
-    def __init__(self, module: Module, choice: GuardChoice, style: Style) -> None:
-        self._module, self._choice, self._style = module, choice, style
-        self._callers = Callers(choice.analysis)
+    def __init__(self, path: str, context: FixContext, callers: Callers, style: Style) -> None:
+        self._choice, self._callers, self._style = context.choice, callers, style
+        package, hints = context.open_package(), sorted(context.hints.get(path, ()))
+        self._analysis = Analysis(package, context.setters, {h[:2]: h[2] for h in hints})
+        self._module = module = package.module(path)
         self._before, source = module.read(), module.source
         self._encoding = encoding_of(self._before)
         self._lines = _lines(self._before.decode(self._encoding))
@@ -75,8 +78,10 @@ class FileEditor:
         return Change(self._module.path, self._before, after, edits, fixed, declined, is_long)
 
     def _plan(self, finding: Finding, fix: Fix) -> _Plan:
-        planner = Planner.of(self._choice.analysis, finding, fix)
+        planner = Planner.of(self._analysis, finding, fix)
         fix = fix._replace(takes_decorator=planner.takes_decorator())
+        if (guard := self._choice.best(self._module, fix)) and not guard.form:
+            fix = fix._replace(takes_decorator=planner.takes_decorator(self._callers))
         guard, (call, frame, _) = self._choice.best(self._module, fix), planner.launch
         function = self._place(finding.function.unit, frame.scope.start, call.end)
         blocks, obstacle = planner.blocks(self._callers) if not guard or guard.form else ([], "")
@@ -131,7 +136,7 @@ class FileEditor:
             raise SourceError(f"{encoding} cannot spell the guard's name") from None
 
     def _with_imports(self, lines: list[str], imports: list[str]) -> list[str]:
-        package = self._choice.analysis.package
+        package = self._analysis.package
         origins = {line.split()[1].partition(".")[0] for line in imports}
         own = {o for o in origins if package.find(self._module, o)} | {
             os.path.basename(package.top)

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from devguard.linter.devices.model import Helper
+from devguard.linter.devices.model import Helper, Launcher
 from devguard.linter.findings import Fix
 
 if TYPE_CHECKING:
@@ -21,20 +21,21 @@ _WITH_CONTEXTS = frozenset(("xpu",))  # the others are in `torch` only once a pl
 
 @dataclass
 class FixContext:
-    open_package: Callable[[], "Package"]
+    open_package: Callable[[], Package]
     setters: frozenset[str]
     fix_guard: str
     dependencies: list[str]
     helpers: list[Helper]  # one for each launch that is under a guard of the project's own
     copies: list[str]  # the files that may be what `devguard vendor` wrote
     importers: list[str]  # the files that may import devguard's guard
+    hints: Mapping[str, Iterable[tuple[int, int, Launcher]]]  # launches that other files show
 
     @property
     def lists_devguard(self) -> bool:
         return any(map(_OURS.match, self.dependencies))
 
     @cached_property
-    def choice(self) -> "GuardChoice":
+    def choice(self) -> GuardChoice:
         from devguard.linter.fix.guard_choice import GuardChoice
 
         return GuardChoice(self)

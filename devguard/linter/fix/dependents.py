@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import product
 
 from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import HOST, Ambient, is_given
@@ -88,15 +89,15 @@ class Dependents:
         )
 
     def _shares_device(self, other: Launch, launch: Launch) -> bool:
-        analysis = self._analysis
-        ours, theirs = (
-            {device for devices in analysis.tensors(each) for device in devices if is_given(device)}
-            for each in (launch, other)
-        )
+        analysis, apart = self._analysis, self._analysis.apart(self._frame)
         if not any(isinstance(each.current.device, Ambient) for each in analysis.state(other)):
             return True  # it has a guard of its own
-        pairs = (frozenset((a, b)) for a in ours for b in theirs)
-        return bool(theirs) and analysis.apart(self._frame).isdisjoint(pairs)
+        ours, theirs = (
+            [given for devices in analysis.tensors(each) if (given := [*filter(is_given, devices)])]
+            for each in (launch, other)
+        )
+        # A launch's tensors are together, so one pair of them settles it.
+        return any(apart.isdisjoint(map(frozenset, product(a, b))) for a in ours for b in theirs)
 
     @cached_property
     def _own_device(self) -> list[Call]:

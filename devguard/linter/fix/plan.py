@@ -17,7 +17,7 @@ from devguard.linter.fix.dependents import Dependents
 from devguard.linter.fix.signs import may_be_missing
 from devguard.linter.fix.tensors import Tensor, Tensors
 from devguard.linter.semantic.values import Written, open_frame
-from devguard.linter.syntax.terms import Call, Statement
+from devguard.linter.syntax.terms import Call, Param, Statement
 
 Range = tuple[Statement, Statement]  # the first and the last of some siblings
 _SIMPLE = frozenset(("Expr", "Assign", "AnnAssign", "AugAssign", "Return"))
@@ -44,8 +44,7 @@ def with_fix(analysis: Analysis, claim: Claim) -> Finding:
     planner = Planner(analysis, launch, claim.made)
     blocks, obstacle = planner.blocks()
     made = claim.made.term.end if claim.made and isinstance(claim.made.term, Call) else 0
-    site = launch.call.end, launch.launcher
-    fix = Fix(site, made, _backends(analysis, launch), bool(blocks), False)
+    fix = Fix(launch.call.end, made, _backends(analysis, launch), bool(blocks), False)
     if not is_inline(fix):
         fix = fix._replace(takes_decorator=planner.takes_decorator())
     if blocks:
@@ -69,20 +68,20 @@ class Planner:
         self._dependents = Dependents(analysis, launch.frame)
 
     @classmethod
-    def of(cls, analysis: Analysis, finding: Finding, fix: Fix) -> "Planner":
-        function, (end, launcher) = finding.function, fix.launch
+    def of(cls, analysis: Analysis, finding: Finding, fix: Fix) -> Planner:
+        function = finding.function
         module = analysis.package.module(function.path)
         frame = open_frame(module.definitions(function.unit)[function.scope])
-        calls = {call.end: call for call in frame.scope.calls}
-        made = Written(calls[fix.made], frame) if fix.made else None
-        return cls(analysis, Launch(calls[end], frame, launcher), made)
+        launch = next(each for each in analysis.launches(frame) if each.call.end == fix.launch)
+        made = (Written(call, frame) for call in frame.scope.calls if call.end == fix.made)
+        return cls(analysis, launch, next(made, None))
 
     @cached_property
     def _feeders(self) -> list[Call] | None:
         self._analysis.budget.renew()
         return self._dependents.feeding(self.launch, self._made)
 
-    def takes_decorator(self) -> bool:
+    def takes_decorator(self, callers: Callers | None = None) -> bool:
         """Whether `@guarded` on the function would select the launch's device, and do no harm."""
         analysis, launch, frame = self._analysis, self.launch, self.launch.frame
         scope = frame.scope
@@ -91,28 +90,30 @@ class Planner:
         unmet = [need for need in analysis.needs(launch) if not analysis.is_met(need, frame)]
         return (
             all(need.current == Ambient(frame.definition.id) for need in unmet)
-            and self._finds_device()
             and not self._dependents.would_change(launch, scope.start, scope.end)
             # The tensors of a loop may each be on another device, which only a `with` follows.
             and not (self._tensors.change_in_a_loop() and self.blocks()[0])
+            and any(not (callers and callers.hide(each, frame)) for each in self._arguments())
         )
 
-    def _finds_device(self) -> bool:
-        """Whether an argument is a tensor beside the launch's, and none before it is elsewhere."""
+    def _arguments(self) -> Iterator[Param]:
+        """Those that are tensors beside the launch's, with none before them that is elsewhere."""
         analysis, (call, frame, _) = self._analysis, self.launch
-        owner, scope = frame.definition.id, frame.scope
-        devices = {device for each in analysis.tensors(self.launch) for device in each}
-        if not any(isinstance(each, Of) and each.owner == owner for each in devices):
-            return False
+        owner, scope, apart = frame.definition.id, frame.scope, analysis.apart(frame)
+        places = [
+            devices
+            for devices in analysis.tensors(self.launch)
+            if any(isinstance(each, Of) and each.owner == owner for each in devices)
+        ]
+        # What another launch is given on the same path is on a GPU too.
+        others = [e for e in analysis.launches(frame) if set(e.call.path) <= set(call.path)]
         for param in scope.params:
-            if any(frozenset((Of(owner, param.name), d)) in analysis.apart(frame) for d in devices):
-                return False
-            is_doubtful = may_be_missing(param, scope, call.path) or evidence.is_number(
-                param, scope
-            )
-            if not is_doubtful and self._tensors.comes_from(param):
-                return True
-        return False
+            its = Of(owner, param.name)
+            places = [p for p in places if apart.isdisjoint(frozenset((its, d)) for d in p)]
+            if may_be_missing(param, scope, call.path) or evidence.is_number(param, scope):
+                continue
+            if places and any(Tensors(analysis, each).comes_from(param) for each in others):
+                yield param
 
     def blocks(self, callers: Callers | None = None) -> tuple[list[Block], str]:
         """One block for the launch and what feeds it, or else one for each, or why neither.

@@ -11,7 +11,7 @@ _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 class Statement(NamedTuple):
     node: ast.stmt
     block: list[ast.stmt]
-    parent: "Statement | None"
+    parent: Statement | None
 
     @property
     def position(self) -> int:

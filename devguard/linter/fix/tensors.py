@@ -176,6 +176,8 @@ def _placed_by(term: Term) -> Iterator[Term]:
     if isinstance(term, Choice) or (isinstance(term, Op) and term.name in _COMBINING):
         yield from term.parts()
     elif isinstance(term, Call) and "device" not in term.keywords:
+        if isinstance(term.func, Attr) and term.func.name == "to":
+            yield term.func.base  # the model knows whether that moves it
         is_beside = last_name(term.func) not in (*evidence.SIZES, *_MOVING)
         yield from (
             each for each in term.arguments if is_beside and not isinstance(bare(each), Attr)

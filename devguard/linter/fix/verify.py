@@ -17,7 +17,7 @@ def parse(text: str) -> ast.Module:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return ast.parse(normalised(text))
-    except (SyntaxError, RecursionError, MemoryError):
+    except SyntaxError, RecursionError, MemoryError:
         version = "{}.{}".format(*sys.version_info)
         raise SourceError(f"Python {version} cannot parse it to verify the fix") from None
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-Answer = TypeVar("Answer")
 _MAX_DEPTH = 250
 _ROUNDS = 2
 _inputs: list[set[str]] = [set()]
@@ -19,7 +18,7 @@ def touch_all(names: Iterable[str]) -> None:
     _inputs[-1].update(names)
 
 
-def with_inputs(
+def with_inputs[Answer](
     work: Callable[[], Answer], is_apart: bool = False
 ) -> tuple[Answer, tuple[str, ...]]:
     """Unless `is_apart`, they are also inputs of the answer that this work is a part of."""
@@ -31,7 +30,7 @@ def with_inputs(
         touch_all(() if is_apart else found)
 
 
-class Search(Generic[Answer]):
+class Search[Answer]:
     """Keeps what a lazy search has found so far, and the inputs that it has read."""
 
     def __init__(self, rest: Iterator[Answer]) -> None:
@@ -46,7 +45,7 @@ class Search(Generic[Answer]):
         return tuple(self._found[:limit])
 
 
-class Memo(Generic[Answer]):
+class Memo[Answer]:
     """For a function that may need its own answer, as the value of a loop's variable does."""
 
     def __init__(self, work: Callable[..., Answer], in_cycle: Answer, too_deep: Answer) -> None:

@@ -67,10 +67,10 @@ class Trail(NamedTuple):
     instance: Instance | None = None  # for a method: the one instance that matters
     is_hidden: bool = False  # code that cannot be read does not call it
 
-    def then(self, *steps: str) -> "Trail":
+    def then(self, *steps: str) -> Trail:
         return Trail((*steps, *self.route), False, self.is_held, None, self.is_hidden)
 
-    def onward(self) -> "Trail":
+    def onward(self) -> Trail:
         return Trail(self.route[1:], False, self.is_held, None, self.is_hidden)
 
     @property

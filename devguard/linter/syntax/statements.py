@@ -36,7 +36,7 @@ def parse(text: str) -> cst.Module:
         return cst.parse_module(text)
     except cst.ParserSyntaxError as error:
         raise SourceError("invalid syntax", error.raw_line) from None
-    except (cst.CSTValidationError, cst.CSTLogicError, UnicodeError, SyntaxError):
+    except cst.CSTValidationError, cst.CSTLogicError, UnicodeError, SyntaxError:
         raise SourceError("invalid syntax", 1) from None
 
 

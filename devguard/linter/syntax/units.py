@@ -126,6 +126,6 @@ def _python_accepts(text: str) -> bool:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             symtable.symtable(text, "", "exec")  # a parse that builds no Python objects
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except SyntaxError, ValueError, RecursionError, MemoryError:
         return False
     return True
