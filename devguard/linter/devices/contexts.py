@@ -1,7 +1,5 @@
 """What entering or leaving a context manager, or calling a setter, does to the state."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 

@@ -49,7 +49,7 @@ class Job:
         self._latest = Run(project, group.top, group.named, self.workspace.configs)
         return self._latest
 
-    def _each(self, work: Callable[[Group, Run], Iterable[Row]]) -> list[Row]:
+    def _each[Row](self, work: Callable[[Group, Run], Iterable[Row]]) -> list[Row]:
         def one(group: Group) -> tuple[list[Row], list[Problem], Tally]:
             found: list[Row] = []
             try:

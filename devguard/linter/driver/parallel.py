@@ -79,7 +79,7 @@ def _fork(work: Iterator[object]) -> tuple[int, BinaryIO]:
         os._exit(0)  # on any error, the parent does the work again and reports it
 
 
-def _received(pipe: BinaryIO) -> Iterator[tuple[int, Made]]:
+def _received[Made](pipe: BinaryIO) -> Iterator[tuple[int, Made]]:
     with suppress(EOFError, pickle.UnpicklingError):
         yield from pickle.loads(pipe.read())
 

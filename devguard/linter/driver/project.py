@@ -94,7 +94,7 @@ class Project:
     def ways(self) -> Ways:
         return Ways(partial(self.ask, "edges"), partial(self.ask, "is_named_in_a_with"))
 
-    def on_all_cores(self, items: list[Item], ask: Callable[[Item], object]) -> None:
+    def on_all_cores[Item](self, items: list[Item], ask: Callable[[Item], object]) -> None:
         def work(item: Item) -> tuple[Answers, dict[str, bytes]]:
             self._fresh = {}
             ask(item)

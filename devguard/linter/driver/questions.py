@@ -1,7 +1,5 @@
 """What can be asked about a package. Each answer is cached, with the inputs that it came from."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from devguard.linter.devices import edges as into

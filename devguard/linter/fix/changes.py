@@ -202,7 +202,7 @@ class FileEditor:
 
 def _edit(row: int, old: list[str], new: list[str]) -> Edit:
     """For the lines from that row on, without those at either end that stay."""
-    same = sum(takewhile(bool, map(str.__eq__, old, new)))
+    same = sum(takewhile(bool, map(str.__eq__, old, new, strict=False)))
     old, new, row = old[same:], new[same:], row + same
     while old and new and old[-1] == new[-1]:
         del old[-1], new[-1]

@@ -1,7 +1,5 @@
 """Bases, members and fields of the project's classes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """Works out what a term may stand for, reading other functions and files only as it needs them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 

@@ -1,7 +1,5 @@
 """One source file and its scopes. Each unit is parsed when it is first needed."""
 
-from __future__ import annotations
-
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable

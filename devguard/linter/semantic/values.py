@@ -1,7 +1,5 @@
 """What an expression may stand for, and the calls within which it is evaluated."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import NamedTuple
 

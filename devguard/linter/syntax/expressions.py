@@ -481,9 +481,9 @@ def _unpacked(target: Target, value: Term) -> Iterator[tuple[str | Slot, Term]]:
 
 
 def visits(visitor: type) -> dict[type, Callable[[Any, Any], Any]]:
-    """By the class of node. Older versions of libcst lack the newest syntax."""
+    """By the class of node."""
     methods = {k.removeprefix("visit_"): v for k, v in vars(visitor).items() if "visit_" in k}
-    return {getattr(cst, name): method for name, method in methods.items() if hasattr(cst, name)}
+    return {getattr(cst, name): method for name, method in methods.items()}
 
 
 _VISITS: dict[type, Callable[[Any, Any], Term]] = visits(Expressions)

@@ -15,8 +15,8 @@ _STORE = re.compile(r"(?:\]|\.\s*\w+[ \t]*(?::[^=\n]*)?)[ \t)]*=(?!=)")
 _DEVICE_ARGUMENT = re.compile(r"device(?<!\.device)[\s\\]*=(?!=)")
 _LIKE = re.compile(r"_like\b")
 _MOVE = re.compile(r"\.[\s\\]*(?:new_[ezoft]|(?:to|cuda|xpu|npu)[\s\\)]*\()")
-_ALIASED = re.compile(
-    r"[ \t]*(?::[^=\n]*)?=(?!=)[\s(]*(\w+)\b[\w.]*(?![\w.])(?:(?<=get)|(?<=setdefault)|(?<=type)|(?!\())"
+_ALIASED = re.compile(  # `= a.b`, `= a[b]` or `= a.get(`, but no other call
+    r"[ \t]*(?::[^=\n]*)?=[\s(]*(\w+)[\w.]*+(?:(?<=get)|(?<=setdefault)|(?<=type)|(?!\())"
 )
 _HEADERS = ("if", "elif", "else", "try", "except", "for", "while", "with", "case")
 _PUNCTUATION = re.compile(r"[()\n]|=(?<![=!<>]=)(?!=)")

@@ -154,6 +154,14 @@ class Statements(Expressions):
         for name, alias in names:
             self.assign(alias or name, Import(module, name, module), self.at)
 
+    def visit_LazyImport(self, node: Any) -> None:
+        self.skip("lazy")
+        self.visit_Import(node)
+
+    def visit_LazyImportFrom(self, node: Any) -> None:
+        self.skip("lazy")
+        self.visit_ImportFrom(node)
+
     def visit_Return(self, node: cst.Return) -> None:
         self.skip("return")
         self.leave("return", self.read(node.value) if node.value else NONE)

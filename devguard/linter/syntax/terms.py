@@ -4,8 +4,6 @@ A local variable is replaced by what was assigned to it, so terms form a graph t
 that has cycles round loops. Offsets count from the start of the unit.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
