@@ -30,7 +30,9 @@ def _unpack(release: str, suffix: str, is_wanted: Callable[[str], bool]) -> Path
         PEERS.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=PEERS) as scratch:
             download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps"]
-            subprocess.run([*download, "--only-binary=:all:", "-d", scratch, release], check=True)
+            # Nothing is installed, and peers are slow to allow a new Python.
+            download += ["--only-binary=:all:", "--ignore-requires-python"]
+            subprocess.run([*download, "-d", scratch, release], check=True)
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
                 wheel.extractall(Path(scratch, "source"), filter(is_wanted, wheel.namelist()))
             Path(scratch, "source").rename(folder)
