@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +16,8 @@ from devguard.testing.labels import tensors_in
 
 __tracebackhide__ = True
 
-R = TypeVar("R")
 
-
-def assert_device_safe(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+def assert_device_safe[R](fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """Call `fn` with its tensor arguments on the device that is not current; return its result.
 
     Tensors inside lists, tuples and dicts are moved too, as are the parameters and buffers of

@@ -6,7 +6,7 @@ import torch
 import triton
 
 # The oldest and the newest. The checks replace private functions, so others can crash.
-KNOWN = {"torch": ((2, 10), (2, 14)), "Triton": ((3, 6), (3, 9))}
+KNOWN = {"torch": ((2, 10), (2, 16)), "Triton": ((3, 6), (3, 9))}
 OVERRIDE = "DEVGUARD_ANY_VERSION"
 
 

@@ -227,6 +227,7 @@ def test_a_missing_hook_is_an_error(monkeypatch):
     ],
 )
 def test_an_unknown_release_is_refused(monkeypatch, library, version, message):
+    monkeypatch.delenv("DEVGUARD_ANY_VERSION", raising=False)
     monkeypatch.setattr(library, "__version__", version)
     with pytest.raises(RuntimeError, match=message):
         versions.require()

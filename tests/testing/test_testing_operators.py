@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -274,6 +275,16 @@ def test_what_torch_allows_of_host_tensors(x):
     assert (leaf.grad.device, leaf.grad[:4].tolist()) == (x.device, [2, 3, 1, 2])
     assert x.clone().copy_(torch.zeros(SIZE)).device == x.device
     assert torch.zeros(SIZE).copy_(x).is_cpu
+
+
+@pytest.mark.parametrize(
+    "key",
+    [torch.tensor([True, False]), torch.tensor([0]), (torch.tensor([0]), ...), [0], np.array([0])],
+)
+def test_a_number_is_assigned_through_host_indices(d, key):
+    y = torch.ones(2, device=d.other)
+    y[key] = 0
+    assert y.tolist() == [0, 1]
 
 
 def test_autocast_applies_to_gpu_tensors_alone(x):

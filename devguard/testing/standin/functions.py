@@ -36,6 +36,7 @@ _GUARDED = frozenset(
     _PROPERTIES[name]
     for name in ("__getitem__", "__setitem__", "__invert__", "contiguous", "copy_", "nonzero")
 )
+_SET_ITEM = _PROPERTIES["__setitem__"]
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _MAY_RETURN_THEIR_INPUT = (calls.TO, torch.as_tensor, torch.asarray)
 
@@ -111,6 +112,8 @@ def _call_without_a_gpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return label_of(args[0]) == PINNED
     if kwargs.get("pin_memory"):
         return set_label(_call(func, args, {**kwargs, "pin_memory": False}), PINNED)
+    if func is _SET_ITEM and (gpus := _gpus_in(args[:1])):
+        args = (args[0], _indices_on(gpus[0], args[1]), *args[2:])
     is_cast = torch.is_autocast_enabled("cuda")
     if not (is_cast or func is _ATTENTION) or not _gpus_in(args):
         return _call(func, args, kwargs)
@@ -122,6 +125,15 @@ def _call_without_a_gpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if func is _ATTENTION:
             stack.enter_context(sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]))
         return _call(func, args, kwargs)
+
+
+def _indices_on(index: int, key: Any) -> Any:
+    """torch moves host indices to the tensor's GPU before it makes `x[key] = 0` a fill."""
+    if type(key) is tuple:
+        return tuple(_indices_on(index, part) for part in key)
+    if isinstance(key, Tensor) and key.dim() and index_of(key) == HOST:
+        return _copy(key, placement.real_device(index), index)
+    return key
 
 
 def _gpus_in(args: tuple[Any, ...]) -> list[int]:
@@ -169,7 +181,7 @@ def _call_for_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if func in _MAY_RETURN_THEIR_INPUT and args and isinstance(args[0], Tensor):
         source = args[0]
         if index_of(source) != index:
-            source = _Move.apply(source, index)  # type: ignore[no-untyped-call]
+            source = _Move.apply(source, index)
         return func(source, *args[1:], **kwargs)
     with placement.request(index):
         result = func(*args, **kwargs)
