@@ -31,7 +31,8 @@ def graph_microseconds(contenders: Contenders, apart: bool = False) -> dict[str,
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         for name, (function, calls) in contenders.items():
-            function(*calls[0])
+            for inputs in calls:  # a different routing may compile a different kernel
+                function(*inputs)
             graphs[name] = torch.cuda.CUDAGraph()
             graphs[name].capture_begin()
             for inputs in calls:
