@@ -7,10 +7,10 @@ from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.model import Edge
 from devguard.linter.devices.setters import ENTERING, SETTING, built_in, setters_in
 from devguard.linter.driver.judge import judge
-from devguard.linter.driver.records import Checked, Hints, Place, Summary, Verdicts
+from devguard.linter.driver.records import Checked, Hints, Summary, Verdicts
 from devguard.linter.driver.summarise import Summariser
 from devguard.linter.findings import FunctionId
-from devguard.linter.semantic.below import units_below
+from devguard.linter.semantic.below import Place, overrides, units_below
 from devguard.linter.semantic.memo import Search, touch
 from devguard.linter.semantic.values import open_frame
 from devguard.linter.syntax import search
@@ -131,7 +131,7 @@ def below(project: Project, path: str, unit: int) -> set[Place]:
 def starts(project: Project, path: str) -> set[Place]:
     """The file's own units, and those that enter or are decorated by something of it."""
     package, module = project.package, project.package.module(path)
-    found = {(path, unit) for unit in range(len(module.units))}
+    found = {(path, unit) for unit in range(len(module.units))} | overrides(package, module)
     queue = [name for unit in module.units if unit.owner < 0 and (name := unit.name)]
     queue += [
         n

@@ -6,7 +6,6 @@ from devguard.linter.devices.model import Helper, Launcher, Need
 from devguard.linter.findings import Finding, FunctionId, Listed, Span
 
 Hints = frozenset[tuple[int, int, Launcher]]  # launches, by unit and by the end of the call
-Place = tuple[str, int]  # a file and one of its units
 
 
 class Pending(NamedTuple):

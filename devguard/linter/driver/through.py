@@ -6,8 +6,10 @@ from functools import cached_property
 from devguard.linter.devices.model import Edge
 from devguard.linter.devices.ways import Point, closure
 from devguard.linter.driver.project import Project
-from devguard.linter.driver.records import Pending, Place
+from devguard.linter.driver.records import Pending
 from devguard.linter.findings import FunctionId
+
+Place = tuple[str, int]  # a file and one of its units
 
 
 class Through:

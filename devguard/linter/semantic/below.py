@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from devguard.linter.semantic import classes
 from devguard.linter.semantic.evaluator import Budget, Evaluator
 from devguard.linter.semantic.modules import Definition, Module
 from devguard.linter.semantic.package import Package
@@ -16,99 +15,125 @@ from devguard.linter.semantic.values import (
     Written,
     open_frame,
 )
-from devguard.linter.syntax.terms import Attr, Call, Import, Name, Param, Term, bare
+from devguard.linter.syntax.terms import (
+    Attr,
+    Call,
+    Import,
+    Name,
+    Param,
+    Term,
+    bare,
+    last_name,
+    walk,
+)
 
+Place = tuple[str, int]  # a file and one of its units
 _RUN_UNNAMED = ("__init__", "__call__", "forward", "backward", "__enter__")
 
 
-def units_below(package: Package, module: Module, unit: int) -> set[tuple[str, int]]:
-    evaluator, found = Evaluator(package, Budget()), set[tuple[str, int]]()
+def units_below(package: Package, module: Module, unit: int) -> set[Place]:
+    evaluator, found = Evaluator(package, Budget()), set[Place]()
     for frame in () if module.is_kernel(unit) else map(open_frame, module.definitions(unit)):
-        for term in _callable_terms(frame):
+        for term in _callable_terms(evaluator, frame):
             evaluator.budget.renew()
             for value in evaluator.values(term, frame):
-                found.update((d.module.path, d.unit) for d in _definitions(evaluator, value))
+                found.update(_run_by(evaluator, value))
             if isinstance(term, Attr):
                 found.update(_by_name(evaluator, term, frame))
     return found
 
 
-def _callable_terms(frame: Frame) -> Iterator[Term]:
+def _callable_terms(evaluator: Evaluator, frame: Frame) -> Iterator[Term]:
     """What it calls, and the names and methods that it hands on."""
-    yield from (call.func for call in frame.scope.calls)
-    for term, users in frame.scope.users.items():
+    scope, inspectors = frame.scope, evaluator.frameworks.words("inspectors")
+    yield from (call.func for call in scope.calls)
+    looked_at = [p.annotation for child in scope.children for p in child.params if p.annotation]
+    looked_at += [c.args[-1] for c in scope.calls if c.args and last_name(c.func) in inspectors]
+    idle = {term for each in looked_at if not isinstance(each, Call) for term in walk(each)}
+    for term, users in scope.users.items():
+        is_member = isinstance(term, Attr) and (
+            isinstance(bare(term.base), Name) or [bare(term.base)] == scope.params[:1]
+        )
+        is_global = isinstance(term, Name) or (type(term) is Import and scope.kind != "top")
         is_handed = any(not isinstance(each, Attr) for each in users)
-        is_method = isinstance(term, Attr) and isinstance(bare(term.base), Name)
-        is_own = isinstance(term, Attr) and [bare(term.base)] == frame.scope.params[:1]
-        if is_handed and (isinstance(term, Name | Import) or is_method or is_own):
+        if is_handed and (is_member or is_global) and (term not in idle or len(users) > 1):
             yield term
 
 
-def _definitions(evaluator: Evaluator, value: Value, depth: int = 4) -> Iterator[Definition]:
+def _run_by(evaluator: Evaluator, value: Value, depth: int = 4) -> Iterator[Place]:
+    given: list[Written | Value] = []  # a wrapper runs what it was given
     if isinstance(value, Function):
-        yield value.definition
-        # A wrapper runs what it was given.
-        given = value.closure.arguments.values() if depth and value.closure.call else ()
-        outer = value.closure.closure
-        for each in (*given, *(outer.arguments.values() if depth and outer and outer.call else ())):
-            for inner in evaluator.values(*each) if isinstance(each, Written) else ():
-                yield from _definitions(evaluator, inner, depth - 1)
-        if (
-            isinstance(value.receiver, Instance)
-            and value.definition.scope.name == "forward"
-            and depth
-        ):
-            yield from _definitions(evaluator, value.receiver, 0)
+        yield value.definition.module.path, value.definition.unit
+        makers = [each for each in (value.closure, value.closure.closure) if each and each.call]
+        given = [argument for each in makers for argument in each.arguments.values()]
+        if isinstance(value.receiver, Instance) and value.definition.scope.name == "forward":
+            yield from _methods(evaluator, value.receiver.of)  # `apply` leads to `backward` too
     elif isinstance(value, Class | Instance):
-        of = value.of if isinstance(value, Instance) else value
-        for name in _RUN_UNNAMED:
-            for each in evaluator.classes.own_lineage(of):
-                yield from _methods(each, name)
-        if (
-            isinstance(value, Instance)
-            and value.made
-            and isinstance(value.made.term, Call)
-            and depth
-        ):
-            for term in value.made.term.args[:1]:
-                for inner in evaluator.values(term, value.made.frame):
-                    yield from _definitions(evaluator, inner, 0) if type(inner) is Function else ()
+        yield from _methods(evaluator, value.of if isinstance(value, Instance) else value)
+        if isinstance(value, Instance) and value.made and isinstance(value.made.term, Call):
+            given = [Written(term, value.made.frame) for term in value.made.term.args[:1]]
+    for each in given if depth else ():
+        for inner in evaluator.values(*each) if isinstance(each, Written) else ():
+            yield from _run_by(evaluator, inner, depth - 1) if type(inner) is Function else ()
 
 
-def _methods(of: Class, name: str) -> Iterator[Definition]:
-    return (body.definition for body in classes.bodies(of, name) if name in body.scope.final)
+def _methods(evaluator: Evaluator, of: Class) -> Iterator[Place]:
+    """Those that run without being named, and those that a base class may call."""
+    lineage = [each.definition for each in evaluator.classes.own_lineage(of)]
+    for position, each in enumerate(lineage):
+        yield each.module.path, each.unit
+        for index, unit in enumerate(each.module.units):
+            if unit.owner == each.unit and unit.name:
+                bases = lineage[position + 1 :]
+                if unit.name in _RUN_UNNAMED or any(_reads(base, unit.name) for base in bases):
+                    yield each.module.path, index
 
 
-def _by_name(evaluator: Evaluator, term: Attr, frame: Frame) -> Iterator[tuple[str, int]]:
-    """An override in a subclass, or a method of a receiver whose type is not known."""
+def _reads(of: Definition, word: str) -> bool:
+    units = of.module.units
+    return any(
+        units[u].owner == of.unit and units[u].name != word for u in of.module.mentions(word)
+    )
+
+
+def _by_name(evaluator: Evaluator, term: Attr, frame: Frame) -> Iterator[Place]:
+    """A method of a receiver whose class is not known, in the classes that the file names."""
     package, module = evaluator.package, frame.definition.module
     if not any(isinstance(u, Call) and u.func is term for u in frame.scope.users[term]):
         return
-    homes = []
-    for base in evaluator.typed(term.base, frame):
-        if isinstance(base, Instance) and not base.made:
-            homes += _subclass_files(package, base.of.definition)
-        elif isinstance(base, Derived) or (isinstance(base, Written) and type(base.term) is Param):
-            imports = (t for u in module.mentions("import") for t in _imports(module, u))
-            places = [
-                package.find(module, each.module) for each in imports if each.name[:1].isupper()
-            ]
-            homes += [module, *filter(None, map(package.module_at, places))]
-    for home in dict.fromkeys(homes):
-        members = (n for n, u in enumerate(home.units) if u.name == term.name and u.owner >= 0)
-        yield from ((home.path, n) for n in members)
+    if any(map(_is_open, evaluator.typed(term.base, frame))):
+        imports = (t for u in module.mentions("import") for t in _imports(module, u))
+        homes = map(package.module_at, (package.find(module, each.module) for each in imports))
+        for home in {module, *filter(None, homes)}:
+            yield from _named(home, term.name)
+
+
+def _is_open(value: Value) -> bool:
+    if isinstance(value, Derived):
+        return value.name.startswith("?")
+    is_given = isinstance(value, Written) and isinstance(value.term, Param)
+    return is_given or (isinstance(value, Instance) and not value.made)
+
+
+def _named(module: Module, name: str) -> Iterator[Place]:
+    return ((module.path, n) for n, u in enumerate(module.units) if u.name == name and u.owner >= 0)
 
 
 def _imports(module: Module, unit: int) -> list[Import]:
-    is_plain = not module.units[unit].name
-    return [t for t in module.definitions(unit)[0].scope.users if isinstance(t, Import)] * is_plain
+    terms = () if module.units[unit].name else module.definitions(unit)[0].scope.users
+    return [term for term in terms if isinstance(term, Import)]
 
 
-def _subclass_files(package: Package, of: Definition) -> list[Module]:
-    names, homes = [of.scope.name], [of.module]
-    for name in names:
-        for home in (*homes, *package.with_word("imported", name)):
-            heirs = [home.units[u] for u in home.mentions(name) if home.units[u].kind == "class"]
-            names += [each.name for each in heirs if each.name not in names]
-            homes += [home] * (bool(heirs) and home not in homes)
-    return homes
+def overrides(package: Package, module: Module) -> set[Place]:
+    """The methods of subclasses that the classes of this file may call."""
+    found = set[Place]()
+    for index in (n for n, unit in enumerate(module.units) if unit.kind == "class"):
+        base, names, homes = module.definitions(index)[-1], [module.units[index].name], {module}
+        for name in names:
+            for home in {*homes, *package.with_word("imported", name)}:
+                heirs = {u for u in home.mentions(name) if home.units[u].kind == "class"}
+                names += sorted({home.units[u].name for u in heirs} - {*names})
+                homes |= {home} if heirs else set()
+                members = ((n, u.name) for n, u in enumerate(home.units) if u.owner in heirs)
+                found.update((home.path, n) for n, word in members if _reads(base, word))
+    return found
