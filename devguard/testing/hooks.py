@@ -117,7 +117,8 @@ FAKE_DEVICE = Hook("torch._subclasses:FakeTensor", "device")
 MAKE_FAKE = Hook("torch._subclasses.fake_tensor:FakeTensorConverter", "from_real_tensor")
 OPCHECK = Hook("torch.testing._internal.optests", "opcheck")
 # From torch 2.13, torch registers such kernels too. They are not the user's to answer for.
-TORCHS_OWN_KERNELS = ("torch._native.registry", "_aten_override_libs")
+# This module keeps their libraries in dicts, whose names change with the release.
+TORCHS_OWN_KERNELS = "torch._native.registry"
 
 # What DataParallel, `torch.load` and NVTX do in C++.
 SCATTER = Hook(_C, "_scatter", gpu_only=True)

@@ -15,6 +15,7 @@ from devguard import device_context
 from devguard.testing import DeviceSafetyError, two_devices
 from devguard.testing.selftest import faults
 from devguard.testing.selftest.faults import ONE_PROGRAM, SIZE, double_kernel
+from devguard.testing.standin import overrides
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 
@@ -228,6 +229,13 @@ def test_products_take_an_out_dtype(d):
     assert torch.equal(torch.mm(a, a, out_dtype=torch.float32), exact.float())
     total = torch.addmm(a.float(), a, a, out_dtype=torch.float32, beta=2)
     assert (total.device, total.tolist()) == (d.other, (2 * a.double() + exact).tolist())
+
+
+def test_operators_for_which_torch_itself_has_python_kernels(x):
+    assert not overrides.any_for_aten()
+    outer = torch.bmm(x[None, :, None], x[None, None])
+    assert (outer.device, outer[0].tolist()) == (x.device, x.outer(x).tolist())
+    assert x.topk(1).values == x.max()
 
 
 def test_attention_with_a_backend_that_only_gpus_have(d):

@@ -71,12 +71,17 @@ def install(patches: hooks.Patches, run: Run) -> None:
 
 def _users_libraries() -> list[Library]:
     """Those from before the block that have CUDA kernels for aten."""
-    module, name = hooks.TORCHS_OWN_KERNELS
-    torchs = getattr(sys.modules.get(module), name, {}).values()
+    torchs = _torchs_libraries()
     keys = hooks.PYTHON_KERNELS.value.difference(*(library._op_impls for library in torchs))
     keys = {key for key in keys if key.startswith("aten/") and key.endswith("/CUDA")}
     found = (each for each in gc.get_objects() if type(each) is Library) if keys else ()
     return [library for library in found if library.m is not None and keys & library._op_impls]
+
+
+def _torchs_libraries() -> list[Library]:
+    names = getattr(sys.modules.get(hooks.TORCHS_OWN_KERNELS), "__dict__", {})
+    tables = (table for table in names.values() if isinstance(table, dict))
+    return [each for table in tables for each in table.values() if isinstance(each, Library)]
 
 
 def _is_composite(name: str) -> bool:
