@@ -38,7 +38,7 @@ SUITES = {
         "tests/test_rotary.py tests/ops/triton/test_layer_norm.py",
         extension="flash_attn_2_cuda",
     ),
-    "flaggems": Suite("src/flag_gems", "tests", "--mode=quick"),
+    "flaggems": Suite("src/flag_gems", "tests", "--quick"),
 }
 FLAGS = {"plain": [], "devguard": ["--devguard"], "dry": ["--devguard-dry"]}
 GUARD = re.compile(

@@ -237,6 +237,9 @@ def test_UNFINISHED_one_process_for_each_gpu():
 def test_PASSED_large_tensors_keep_shapes_and_indices():
     big = torch.randn(1 << 12, 1 << 18, device="cuda", requires_grad=True)  # 4 GiB
     (big[:, :4096] @ big).relu().sum().backward()
+    wide, out = big.detach(), torch.empty(1 << 12, 1 << 12, device="cuda")
+    assert torch.mm(wide, wide.T, out=out) is out  # minutes, if it ran
+    print("resized", tuple(torch.neg(wide[0], out=out.new_empty(0)).shape))
     compare = torch.testing.assert_close
     compare(big, big + 1, rtol=0, atol=0)
     last = torch.arange(1 << 20, device="cuda").flip(0)[0].item()
@@ -335,6 +338,7 @@ def test_a_dry_run_judges_by_faults_alone(tmp_path):
     run.assert_outcomes_match_names()
     assert "the kernel wrote 0.0" in run.output
     assert "integers 0 0 7" in run.output
+    assert "resized (262144,)" in run.output
     assert f"shapes (4096, 262144) cuda:0 {2**20 - 1}" in run.output
     assert re.search(r"6 failed, 5 passed,.* 3 unfinished", run.output)
     reason, other, _ = run.report["unfinished"].values()

@@ -107,6 +107,8 @@ def _run_or_skip(operator: Any, *args: Any, **kwargs: Any) -> Any:
         if operator._schema.is_mutable:
             if operator.overloadpacket.__name__.endswith("_") and _is_numbers(args[0]):
                 return args[0]
+            if _only_fills_out(operator, args, kwargs):
+                return kwargs["out"]
         elif shapes := _shapes(operator, args, kwargs):
             made = tensors_in(shapes)
             is_about_numbers = any(map(_is_numbers, made + tensors_in(args)))
@@ -124,6 +126,14 @@ def _run_or_skip(operator: Any, *args: Any, **kwargs: Any) -> Any:
         # What a skipped kernel leaves unwritten may be used as an index or a size.
         counts.allocated(result.zero_())
     return result
+
+
+def _only_fills_out(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether it would write numbers into `out=`, and leave that tensor's shape as it is."""
+    shapes = _shapes(operator, args, kwargs) if _is_numbers(kwargs.get("out")) else None
+    if shapes is None or not isinstance(shapes[0], Tensor):
+        return False
+    return bool(shapes[0].shape == kwargs["out"].shape)
 
 
 def _is_large(args: tuple[Any, ...]) -> bool:
@@ -158,7 +168,10 @@ def _shapes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
 
 
 def _zeros_like(shape: Tensor) -> Tensor:
-    # numpy's zeros take no memory or time until they are written.
-    memory = torch.from_numpy(np.zeros(shape.untyped_storage().nbytes(), np.uint8))
+    size = shape.untyped_storage().nbytes()
+    if size < _LARGE:
+        memory = torch.zeros(size, dtype=torch.uint8, device="cpu")
+    else:  # numpy's zeros take no memory or time until they are written, but cannot grow
+        memory = torch.from_numpy(np.zeros(size, np.uint8))
     tensor = torch.empty(0, dtype=shape.dtype, device="cpu")
     return tensor.set_(memory.untyped_storage(), 0, shape.shape, shape.stride())
