@@ -301,6 +301,11 @@ def test_autocast_applies_to_gpu_tensors_alone(x):
         assert (x[None].cpu() @ x[:, None].cpu()).dtype == torch.float32
 
 
+def test_a_test_may_mock_torchs_autocast_query(x, monkeypatch):
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda: True)
+    assert (x[None] @ x[:, None]).dtype == x.dtype
+
+
 def test_a_generators_state_is_a_seed_and_an_offset_that_replay(d):
     with device_context(d.other):
         torch.cuda.manual_seed(7)

@@ -189,6 +189,8 @@ def test_PASSED_whatever_the_numbers(x):
     check(y)
     with pytest.raises(AssertionError):
         assert False
+    with pytest.raises(AssertionError, match="zeros"):
+        check(y)
     if not y.all():
         pytest.fail("zeros")
 

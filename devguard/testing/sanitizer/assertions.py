@@ -10,6 +10,7 @@ import linecache
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType, FunctionType, TracebackType
 
 import pytest
@@ -23,11 +24,23 @@ _NAME = "__devguard_dry__"
 class _Lenient:
     def __init__(self, test_code: TestCode) -> None:
         self.test_code = test_code
+        self._awaited = 0
+
+    @contextmanager
+    def awaiting(self) -> Iterator[None]:
+        """For `with pytest.raises(AssertionError):`, whose helpers' checks must fail as usual."""
+        self._awaited += 1
+        try:
+            yield
+        finally:
+            self._awaited -= 1
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: type | None, error: object, stack: TracebackType | None) -> bool:
+        if self._awaited:
+            return False
         codes = [frame.f_code for frame, _ in traceback.walk_tb(stack)]
         if kind is pytest.fail.Exception:
             return len(codes) == 2  # this statement's own call, and not a timeout's
@@ -48,13 +61,14 @@ def relax(test_code: TestCode) -> None:
     for value in gc.get_objects():  # decorators and fixtures leave many with no name
         if type(value) is FunctionType and value.__code__.co_filename in test_code:
             by_file[value.__code__.co_filename].append(value)
+    lenient = _Lenient(test_code)
     for filename, functions in by_file.items():
         tree = _Rewriter().visit(ast.parse("".join(linecache.getlines(filename)), filename))
         module = compile(ast.fix_missing_locations(tree), filename, "exec", dont_inherit=True)
         relaxed = {_identity(code): code for code in _nested(module) if _has_checks(code)}
         for function in functions:
             if code := relaxed.get(_identity(function.__code__)):
-                function.__globals__[_NAME] = _Lenient(test_code)
+                function.__globals__[_NAME] = lenient
                 function.__code__ = code
 
 
@@ -86,8 +100,15 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_With(self, node: ast.With) -> ast.AST:
         # There a failure is what the test is waiting for.
-        is_awaited = any("raises" in _called(item.context_expr).lower() for item in node.items)
-        return node if is_awaited else self.generic_visit(node)
+        contexts = [item.context_expr for item in node.items]
+        waits = [each for each in contexts if "raises" in _called(each).lower()]
+        if not waits:
+            return self.generic_visit(node)
+        names = {getattr(part, "id", None) for each in waits for part in ast.walk(each)}
+        if "AssertionError" in names:
+            method = ast.Attribute(ast.Name(_NAME, ast.Load()), "awaiting", ast.Load())
+            node.items.append(ast.withitem(ast.Call(method, [], [])))
+        return node
 
 
 def _called(node: ast.expr | None) -> str:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_autocast_dtype, is_autocast_enabled  # tests mock these two in torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
@@ -114,13 +114,13 @@ def _call_without_a_gpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return set_label(_call(func, args, {**kwargs, "pin_memory": False}), PINNED)
     if func is _SET_ITEM and (gpus := _gpus_in(args[:1])):
         args = (args[0], _indices_on(gpus[0], args[1]), *args[2:])
-    is_cast = torch.is_autocast_enabled("cuda")
+    is_cast = is_autocast_enabled("cuda")
     if not (is_cast or func is _ATTENTION) or not _gpus_in(args):
         return _call(func, args, kwargs)
     # torch picks both the autocast rules and the kind of attention by the real device.
     with ExitStack() as stack:
         if is_cast:
-            dtype = torch.get_autocast_dtype("cuda")
+            dtype = get_autocast_dtype("cuda")
             stack.enter_context(torch.autocast("cpu", dtype, cache_enabled=False))
         if func is _ATTENTION:
             stack.enter_context(sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]))
