@@ -83,6 +83,7 @@ class WayIn(NamedTuple):
     calls: tuple[Step, ...]  # the first few and the last few, from the entry point down
     omitted: int
     last: str
+    files: frozenset[str]  # of all its calls
     guarded: int = 0  # how many of the last function's direct callers are guarded
     unguarded: tuple[Step, ...] = ()  # and those that are not
 

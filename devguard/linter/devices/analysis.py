@@ -246,6 +246,15 @@ class Analysis:
             self._apart[frame] = frozenset(pairs)
         return self._apart[frame]
 
+    def helper_files(self, frame: Frame, depth: int = 3) -> frozenset[str]:
+        """Where the contexts that the function enters are defined. Each might have been a guard."""
+        entered = [each.context for each in frame.scope.withs]
+        entered += [each.value for each in frame.scope.returns if depth < 3]
+        calls = [t for each in entered for t in alternatives(each) if isinstance(t, Call)]
+        runs = [run for call in calls for run in self.evaluator.frames(call, frame) if depth]
+        found = frozenset(run.definition.module.path for run in runs)
+        return found.union(*(self.helper_files(run, depth - 1) for run in runs))
+
     def stream_argument(self, launch: Launch) -> Term | None:
         """A negative position counts from the end, since sizes before it are often spread."""
         call, position = launch.call, self.frameworks.stream_argument(launch.launcher.maker)

@@ -25,9 +25,10 @@ _MAX_WRAPPERS = 12
 
 
 def edges(
-    analysis: Analysis, frame: Frame, within: frozenset[str] | None, depth: int = 0
+    analysis: Analysis, frame: Frame, within: frozenset[str] | None, wrapped: tuple[Hop, ...] = ()
 ) -> Iterator[Edge]:
     """Lazily, into the function of this open frame. With `within`, only from those files."""
+    seen = set[object]()
     definition = frame.definition
     if definition.scope.kind in ("top", "class"):
         if frame.closure and not frame.closure.definition.is_module:
@@ -43,8 +44,15 @@ def edges(
         row = home.row(site.start) if isinstance(site, Call | With) else 0
         edge = Edge(home.module.path, row, entry=use.why)
         if use.kind == "call":
-            if called := _from_call(analysis, frame, use, edge):
-                yield from _above(analysis, called, use.frame.root, within, depth)
+            called, root = _from_call(analysis, frame, use, edge), use.frame.root
+            if not called:
+                continue
+            (hop,) = called.hops
+            key = root, hop.states, *hop.arguments.items()
+            # A wrapper's callers are the same for each of its calls that is like another.
+            if root.is_general or (key not in seen and hop not in wrapped):
+                seen.add(key)
+                yield from _above(analysis, called, root, within, (*wrapped, hop))
         elif use.kind == "entry":
             yield edge
         elif use.kind == "guard" and isinstance(site, Call) and not _takes_tensors(frame):
@@ -94,7 +102,7 @@ def _from_call(analysis: Analysis, callee: Frame, use: Use, edge: Edge) -> Edge 
         analysis.apart(root) if any(isinstance(d, Of) for d, _ in states) else frozenset(),
         decorator is not None,
     )
-    files = {path for each in frame.chain() for path in analysis.flow.helper_files.get(each, ())}
+    files = {path for each in frame.chain() for path in analysis.helper_files(each)}
     files.add(frame.definition.module.path)
     if frame is not root and (top := frame.chain()[1].call):
         edge = edge._replace(path=root.definition.module.path, row=root.definition.row(top.start))
@@ -102,17 +110,21 @@ def _from_call(analysis: Analysis, callee: Frame, use: Use, edge: Edge) -> Edge 
 
 
 def _above(
-    analysis: Analysis, edge: Edge, caller: Frame, within: frozenset[str] | None, depth: int
+    analysis: Analysis,
+    edge: Edge,
+    caller: Frame,
+    within: frozenset[str] | None,
+    wrapped: tuple[Hop, ...],
 ) -> Iterator[Edge]:
     """A wrapper is one of many that its decorator makes, so the edge goes on to its own callers."""
     (hop,) = edge.hops
     if caller.is_general:
         yield edge._replace(caller=caller.definition.id)
-    elif all(is_given(device) for device, _ in hop.states) or depth == _MAX_WRAPPERS:
+    elif all(is_given(device) for device, _ in hop.states) or len(wrapped) > _MAX_WRAPPERS:
         yield edge._replace(entry=f"is wrapped by `{caller.definition.id.name}`")
     else:
         outer = None
-        for outer in edges(analysis, caller, within, depth + 1):
+        for outer in edges(analysis, caller, within, wrapped):
             on_it = outer.helper_files | edge.helper_files
             yield outer._replace(hops=(hop, *outer.hops), helper_files=on_it)
         if not outer and hop.is_decorator:

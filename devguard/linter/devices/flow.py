@@ -12,7 +12,6 @@ from devguard.linter.devices.placement import Placement, devices_of
 from devguard.linter.devices.state import Current, Saved, Situation, State, joined
 from devguard.linter.devices.streams import Streams
 from devguard.linter.semantic.evaluator import Evaluator, Reach
-from devguard.linter.semantic.memo import with_inputs
 from devguard.linter.semantic.names import is_global
 from devguard.linter.semantic.values import Frame, Function, Suspended, Written, maker_of
 from devguard.linter.syntax import terms
@@ -85,7 +84,6 @@ class Flow:
         self._traces: dict[Frame, Trace] = {}
         self._is_still: dict[Frame, bool] = {}
         self._done: dict[tuple[int, Frame, State], Ends] = {}
-        self.helper_files: dict[Frame, set[str]] = {}  # where what each one enters is defined
 
     def trace(self, frame: Frame) -> Trace:
         if frame not in self._traces:
@@ -143,15 +141,11 @@ class Flow:
             self._is_still[frame] = not self._may_change(frame)
         return self._is_still[frame]
 
-    def _may_enter(self, step: With, frame: Frame) -> bool:
-        found, files = with_inputs(lambda: self.contexts.may_switch(step.context, frame))
-        self.helper_files.setdefault(frame, set()).update(files)
-        return found
-
     def _may_change(self, frame: Frame) -> bool:
         scope = frame.scope
-        entered = [self._may_enter(each, frame) for each in scope.withs]
-        if any(entered) or any(self._may_switch(call, frame) for call in scope.calls):
+        if any(self.contexts.may_switch(each.context, frame) for each in scope.withs):
+            return True
+        if any(self._may_switch(call, frame) for call in scope.calls):
             return True
         items = [each for each in scope.others if isinstance(each, Op) and each.name == terms.ITEM]
         return any(self._generators(each.operands[0], frame) for each in items)

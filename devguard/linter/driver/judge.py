@@ -90,7 +90,8 @@ def _way_in(way: Way, ways: Ways, needs: tuple[Need, ...]) -> WayIn:
     edge = top.edge
     where = edge.path if edge.row or edge.path != top.function.path else ""
     entry = Step(top.function.name, where, edge.row)
-    found = WayIn(edge.entry, entry, tuple(shown[::-1]), len(calls) - len(shown), way.function.name)
+    omitted, files = len(calls) - len(shown), frozenset(each.path for each in calls)
+    found = WayIn(edge.entry, entry, tuple(shown[::-1]), omitted, way.function.name, files)
     direct = (
         [e for e in ways.edges(way.function) if e.caller]
         if way.above and ways.may_be_mixed(way.function)

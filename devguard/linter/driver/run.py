@@ -59,10 +59,12 @@ class Run:
         """Whether the launch, or a call or would-be guard on a way to it, is in a named file."""
         if finding.path in self.named:
             return True
-        if not finding.way or not self._through.is_below(finding.function):
+        if not finding.way or self._config(finding.path).excludes(finding.path):
             return False
-        is_wanted = not self._config(finding.path).excludes(finding.path)
-        return is_wanted and self._through.is_on_a_way(self._pending(finding))
+        if self.named & {*finding.way.files, *(step.path for step in finding.way.unguarded)}:
+            return True
+        through = self._through
+        return through.is_below(finding.function) and through.is_on_a_way(self._pending(finding))
 
     @cached_property
     def _through(self) -> Through:

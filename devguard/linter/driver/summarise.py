@@ -120,7 +120,7 @@ def _pending(analysis: Analysis, claim: Claim, frame: Frame) -> Pending:
     unmet = None if claim.needs is None else tuple(each for each in needs if each not in met)
     is_bare = any(each.cause is None for each in met)  # `--strict` wants a guard there too
     finding = with_fix(analysis, claim) if unmet or is_bare else claim.finding
-    files = analysis.flow.helper_files.get(frame, ()) if claim.launch else ()
+    files = analysis.helper_files(frame) if claim.launch else ()
     return Pending(finding, frame.definition.id, unmet, met, frozenset(files))
 
 
