@@ -31,7 +31,9 @@ class Suite(NamedTuple):
 
 SUITES = {
     "liger": Suite("src/liger_kernel", "test", "--ignore=test/convergence"),
-    "fla": Suite("fla", "tests", "--ignore=tests/test_split_package_release.py"),
+    "fla": Suite(
+        "fla", "tests", "--import-mode=importlib --ignore=tests/test_split_package_release.py"
+    ),
     "mamba": Suite("mamba_ssm", "tests"),
     "flash-attention": Suite(
         "flash_attn",
@@ -89,8 +91,10 @@ def summarise(out):
     )
     for (outcome, why), count in troubles.most_common():
         print(f"{count:5} {outcome}: {why}")
-    if (out / "report.json").exists():
-        sites = json.loads((out / "report.json").read_text())["sites"]
+    if (report := out / "report.json").exists():
+        if not report.stat().st_size:
+            sys.exit(f"pytest died before its last test: see {out / 'output.txt'}")
+        sites = json.loads(report.read_text())["sites"]
         print("sites:", dict(Counter(map(verdict, sites))))
 
 

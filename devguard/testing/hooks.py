@@ -120,13 +120,14 @@ OPCHECK = Hook("torch.testing._internal.optests", "opcheck")
 # This module keeps their libraries in dicts, whose names change with the release.
 TORCHS_OWN_KERNELS = "torch._native.registry"
 
-# What DataParallel, `torch.load` and NVTX do in C++.
+# What DataParallel, `torch.load`, NCCL and NVTX do in C++.
 SCATTER = Hook(_C, "_scatter", gpu_only=True)
 GATHER = Hook(_C, "_gather", gpu_only=True)
 BROADCAST = Hook(_C, "_broadcast", gpu_only=True)
 BROADCAST_MANY = Hook(_C, "_broadcast_coalesced", gpu_only=True)
 STORAGE_LOCATIONS = Hook("torch.serialization", "_package_registry")
 RESTORE_STORAGE = Hook("torch.serialization", "default_restore_location")
+NEW_PROCESS_GROUP = Hook("torch.distributed.distributed_c10d", "_new_process_group_helper")
 NVTX = Hook("torch.cuda.nvtx", "_nvtx")
 
 # Triton's way from `kernel[grid](...)` to the GPU.

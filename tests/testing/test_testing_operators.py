@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.library import Library, opcheck, triton_op, wrap_triton
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -249,6 +250,22 @@ def test_fake_tensors_and_export(x):
         assert (mode.from_tensor(x) * 2).device == x.device
     exported = torch.export.export(torch.nn.Linear(SIZE, 2).to(x.device), (x,))
     assert exported.module()(x).device == x.device
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="about simulated mode")
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl", None])
+def test_a_process_group_of_one(x, backend):
+    dist.init_process_group(
+        backend, store=dist.HashStore(), rank=0, world_size=1, device_id=x.device
+    )
+    try:
+        total, gathered = x.clone(), torch.empty_like(x)
+        dist.all_reduce(total)
+        dist.all_gather([gathered], total, group=dist.new_group([0]))
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+    assert (gathered.device, gathered.tolist()) == (x.device, x.tolist())
 
 
 def test_nvtx(x):

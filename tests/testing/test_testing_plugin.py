@@ -5,8 +5,6 @@ import sys
 import pytest
 from sanitizer_support import run_pytest
 
-from devguard.cli import observed
-
 REPORT = "--devguard-report=report.json"
 
 CORRECT = """
@@ -297,6 +295,9 @@ def test_the_table_has_one_row_for_each_site(faulty):
 
 
 def test_the_linter_can_read_the_report(faulty):
+    pytest.importorskip("libcst")  # the rest of this file also runs where the linter cannot
+    from devguard.cli import observed
+
     site = faulty.site("# first")
     place = {"row": site["line"], "column": 5}
     row = {"filename": site["filename"], "location": place, "end_location": place}

@@ -1,4 +1,4 @@
-"""Operators and profiler calls that torch has for GPUs alone, written for simulated ones."""
+"""Operators, collectives and profiler calls that only GPUs have, written for simulated ones."""
 
 import functools
 import itertools
@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 def install(patches: hooks.Patches) -> None:
     patches.replace(hooks.NVTX, _nvtx())
+    patches.wrap(hooks.NEW_PROCESS_GROUP, _gloo_for_nccl)
 
 
 def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,6 +33,22 @@ def _widened(
     *operands, dtype = args
     result = product(*(operand.float() for operand in operands), **scales).to(dtype)
     return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _gloo_for_nccl(
+    original: Callable[..., Any],
+    size: int,
+    rank: int,
+    ranks: Any,
+    backend: str,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """With no GPU, making an NCCL group can abort the process. It is also the default's choice."""
+    if "nccl" in backend or backend == torch.distributed.Backend.UNDEFINED:
+        backend = "gloo"
+        options.update(backend_options=None, device_id=None)
+    return original(size, rank, ranks, backend, *rest, **options)
 
 
 def _nvtx() -> SimpleNamespace:
