@@ -17,6 +17,12 @@ from devguard.linter.semantic.names import GUARD_COPY
 from devguard.linter.syntax.terms import Define, Import, bare, walk
 
 _EVERY = frozenset([helpers.ANY])
+# These trace in a backward on torch 2.5, as `is_cuda` does not, and raise for no kind of tensor.
+_CUDA = '{name}.cuda.device({tensor}.device if {tensor}.device.type == "cuda" else -1)'
+_XPU = (
+    '({name}.xpu if {tensor}.device.type == "xpu" else {name}.cuda)'
+    '.device({tensor}.device if {tensor}.device.type in ("cuda", "xpu") else -1)'
+)
 _VENDORED = ("third_party", "3rdparty", "vendor", "vendored")
 _ASIDE = ("test", "tests", "benchmark", "benchmarks", "example", "examples")
 
@@ -44,12 +50,7 @@ class GuardChoice:
         found = next((each for each in self._shared(module) if each.serves(fix)), None)
         if found or not is_inline(fix):
             return found
-        (other,) = fix.backends - {"cuda"} or ("",)
-        form = '{name}.cuda.device({tensor}.device if {tensor}.device.type == "cuda" else -1)'
-        if other:
-            chosen = f'{{name}}.{other} if {{tensor}}.device.type == "{other}" else {{name}}.cuda'
-            form = f"({chosen}).device({{tensor}}.get_device())"
-        return self._from_library(module, "torch", "", form)
+        return self._from_library(module, "torch", "", _XPU if "xpu" in fix.backends else _CUDA)
 
     def _for_file(self, module: Module) -> list[Guard]:
         """Best first. Each can be imported without a new dependency or a cycle."""
