@@ -13,6 +13,7 @@ def project(tmp_path, monkeypatch, capsysbinary):
     monkeypatch.chdir(root)
     monkeypatch.setenv("DEVGUARD_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.delenv("DEVGUARD_TRACEBACK", raising=False)
 
     def feed(data):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))

@@ -67,7 +67,7 @@ def chain_start(source: Source, at: int) -> str:
     """`a` for the `c` of `a.b.c`."""
     while before(source, at) == ".":
         dot = source.masked.rfind(".", 0, at)
-        if not (word := before(source, dot)).isidentifier():
+        if not (word := receiver(source, at)).isidentifier():
             return word
         at = source.masked.rfind(word, 0, dot)
     found = WORD.match(source.masked, at)
@@ -147,9 +147,12 @@ def may_be_entered(source: Source, at: int) -> bool:
 
 
 def receiver(source: Source, at: int) -> str:
-    """`a` for the `b` of `a.b`, and nothing for a bare `b`."""
-    is_attribute = before(source, at) == "."
-    return before(source, source.masked.rfind(".", 0, at)) if is_attribute else ""
+    """`a` for the `b` of `a.b` or `(a).b`, and nothing for a bare `b`."""
+    if before(source, at) != ".":
+        return ""
+    dot = source.masked.rfind(".", 0, at)
+    written = source.masked[max(dot - 400, 0) : dot]
+    return before(source, dot - len(written) + len(written.rstrip(") \t\n")))
 
 
 def is_called_or_imported(source: Source, at: int, word: str) -> bool:
