@@ -312,6 +312,15 @@ def test_a_number_is_assigned_through_host_indices(d, key):
     assert y.tolist() == [0, 1]
 
 
+def test_a_sparse_tensor_moves_its_parts(x):
+    rows, columns, values = torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1)
+    csr = torch.sparse_csr_tensor(rows, columns, values, device=x.device, check_invariants=True)
+    coo = torch.sparse_coo_tensor(columns[None], x[:1], check_invariants=True)
+    parts = csr.col_indices(), csr.values(), coo.coalesce().indices(), coo.to_dense()
+    assert {part.device for part in parts} == {x.device}
+    assert (columns.is_cpu, values.is_cpu) == (True, True)
+
+
 def test_autocast_applies_to_gpu_tensors_alone(x):
     with torch.autocast("cuda", torch.bfloat16):
         assert (x[None] @ x[:, None]).dtype == torch.bfloat16

@@ -39,6 +39,11 @@ _GUARDED = frozenset(
 _SET_ITEM = _PROPERTIES["__setitem__"]
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _MAY_RETURN_THEIR_INPUT = (calls.TO, torch.as_tensor, torch.asarray)
+# These move their parts to `device=`, which by default is that of the values.
+_MAKE_SPARSE = frozenset(
+    getattr(torch, f"sparse_{layout}_tensor")
+    for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed")
+)
 
 
 class _Move(torch.autograd.Function):
@@ -141,6 +146,8 @@ def _gpus_in(args: tuple[Any, ...]) -> list[int]:
 
 
 def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func in _MAKE_SPARSE:
+        args, kwargs = _with_parts_moved(args, kwargs)
     if calls.may_ask_for_a_device(func, kwargs):
         func, args, kwargs = calls.with_device_keyword(func, args, kwargs)
         if kwargs.get("device") is not None and kwargs["device"].type in ("cpu", "cuda"):
@@ -156,6 +163,22 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for tensor in tensors_in(result):
             _settle(tensor, args)
     return result
+
+
+def _with_parts_moved(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    parts, device = tensors_in((args, kwargs)), kwargs.get("device")
+    if not parts:
+        return args, kwargs
+    device = device_of(parts[-1]) if device is None else calls.as_device(device)
+    if device.type not in ("cpu", "cuda"):
+        return args, kwargs
+    index = HOST if device.type == "cpu" else current.index_for(device)
+    return hooks.MAP_TENSORS(Tensor, lambda part: _moved(part, index), (args, kwargs))
+
+
+def _moved(tensor: Tensor, index: int) -> Tensor:
+    moved: Tensor = tensor if index_of(tensor) == index else _Move.apply(tensor, index)
+    return moved
 
 
 def _settle(result: Tensor, args: tuple[Any, ...]) -> None:
@@ -179,10 +202,7 @@ def _call_for_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return func(*args, **kwargs)  # a traced graph's "cpu" may have been a simulated GPU
     kwargs["device"] = placement.real_device(index)
     if func in _MAY_RETURN_THEIR_INPUT and args and isinstance(args[0], Tensor):
-        source = args[0]
-        if index_of(source) != index:
-            source = _Move.apply(source, index)
-        return func(source, *args[1:], **kwargs)
+        return func(_moved(args[0], index), *args[1:], **kwargs)
     with placement.request(index):
         result = func(*args, **kwargs)
     for tensor in tensors_in(result):
