@@ -35,6 +35,10 @@ def add_ones(x, config):
 def add_buffer(x):
     return x + torch.ones(SIZE, device="cuda")
 
+def check_mask(x):
+    if (mask := make("cuda")).device != x.device:
+        raise ValueError(f"got {x.device} and {mask.device}")
+
 def refuse(x):
     assert x.dim() == 2
 

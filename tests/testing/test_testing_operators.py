@@ -262,6 +262,7 @@ def test_a_process_group_of_one(x, backend):
         total, gathered = x.clone(), torch.empty_like(x)
         dist.all_reduce(total)
         dist.all_gather([gathered], total, group=dist.new_group([0]))
+        dist.all_gather_into_tensor(gathered[None], total)
         dist.barrier()
     finally:
         dist.destroy_process_group()

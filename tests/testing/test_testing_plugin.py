@@ -349,6 +349,13 @@ def test_a_dry_run_judges_by_faults_alone(tmp_path):
     assert re.fullmatch(r"ZeroDivisionError: .* \(test_project.py:\d+\)", reason)
 
 
+def test_a_dry_run_does_not_excuse_an_error_about_both_gpus(tmp_path):
+    tests = "def test_mask(x):\n    library.safe(x)\n    library.check_mask(x)"
+    run = run_pytest(tmp_path, tests, "--devguard-dry", REPORT)
+    assert (run.status, run.report["unfinished"]) == (1, {})
+    assert "ValueError: got cuda:0 and cuda:1" in run.output
+
+
 @pytest.mark.parametrize(
     ("tests", "option", "message"),
     [

@@ -141,7 +141,7 @@ class Session:
         )
         if isinstance(raised, _Unfinished) and not is_fault:
             outcomes.mark_unfinished(report, str(raised))
-        elif self.is_dry and report.failed and not is_fault:
+        elif self.is_dry and report.failed and not (is_fault or self._names_both_gpus(raised)):
             if call.excinfo:
                 outcomes.mark_unfinished(report, outcomes.in_one_line(call.excinfo))
             else:  # a strict xfail, whose comparison was not made
@@ -150,6 +150,11 @@ class Session:
         report.devguard_unsettled = any(row.faults for row in self.collected)
         report.devguard_rows = [dataclasses.asdict(row) for row in (*self.collected, *rows)]
         self.collected = []
+
+    def _names_both_gpus(self, error: BaseException | None) -> bool:
+        """As Python code does that finds its arguments apart. No skipped kernel explains that."""
+        devices = self.devices.current, self.devices.other
+        return error is not None and all(str(device) in str(error) for device in devices)
 
     def _refuse_ranks(
         self, start: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **options: Any

@@ -13,6 +13,7 @@ from devguard.testing import hooks
 from devguard.testing.standin import placement
 
 aten = torch.ops.aten
+_GATHER = torch.ops.c10d._allgather_base_.default
 
 
 def install(patches: hooks.Patches) -> None:
@@ -51,6 +52,11 @@ def _gloo_for_nccl(
     return original(size, rank, ranks, backend, *rest, **options)
 
 
+def _gather_flat(output: Tensor, tensor: Tensor, *rest: Any, **options: Any) -> Any:
+    """NCCL fills an output of any shape, and gloo only a concatenation."""
+    return _GATHER(output.view(-1), tensor.reshape(-1), *rest, **options)
+
+
 def _nvtx() -> SimpleNamespace:
     ranges: list[str] = []
     ids = itertools.count(1)
@@ -74,8 +80,9 @@ def _nvtx() -> SimpleNamespace:
     )
 
 
-_SUBSTITUTES = {
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     overload: functools.partial(_widened, packet)
     for packet in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
     for overload in (packet.dtype, packet.dtype_out)
 }
+_SUBSTITUTES[_GATHER] = _gather_flat

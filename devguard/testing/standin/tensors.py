@@ -51,6 +51,8 @@ class _Operators(hooks.DISPATCH_MODE.value):  # type: ignore[misc,name-defined]
         elif types:
             with _users_code(kwargs, index) as kwargs:
                 result = types[0].__torch_dispatch__(func, types, args, kwargs)
+        elif func.namespace == "c10d":  # a collective's thread would inherit the modes, and fail
+            result = _run_built_in(cuda_only.run, (func, *args), kwargs)
         elif placement.requested() != HOST and overrides.has_cuda_kernel(func):
             result = _run_cuda_kernel(func, index, args, kwargs)
         elif func.namespace not in _BUILT_IN_NAMESPACES:
