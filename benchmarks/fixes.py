@@ -99,9 +99,9 @@ def certain(node: ast.AST, guard: ast.With) -> Iterator[str]:
 def _settled_by(branch: ast.If) -> Iterator[str]:
     """`if x is None:` that leaves, or that gives `x` a value."""
     test = ast.unparse(branch.test)
-    if isinstance(branch.body[-1], ast.Return | ast.Raise | ast.Continue | ast.Break):
-        yield f"unless {test}"
-    elif any(f"{ast.unparse(each).partition(' = ')[0]} is None" == test for each in branch.body):
+    if isinstance(branch.body[-1], ast.Return | ast.Raise | ast.Continue | ast.Break) or any(
+        f"{ast.unparse(each).partition(' = ')[0]} is None" == test for each in branch.body
+    ):
         yield f"unless {test}"
 
 

@@ -9,9 +9,11 @@ from devguard.linter.fix.write import replace_file
 from devguard.linter.semantic.names import GUARD_COPY
 
 DEFAULT_NAME = "_devguard.py"
-# The project's formatter and import sorter may have other settings than ours.
+# The project's linter, import sorter and formatter may have other settings than ours.
 _HEADER = f"""\
 # Copied from devguard {__version__}. To update it, run `devguard vendor` again.
+# flake8: noqa
+# ruff: noqa: PGH004
 # isort: skip_file
 # fmt: off
 """

@@ -1,7 +1,7 @@
 """Makes a tensor's GPU current for the length of a block or a call.
 
 This file is devguard's whole guard, and can be copied into a project as it is.
-It needs Python 3.9 and torch 2.4, and torch 2.5 to be traced by `torch.compile`.
+It needs Python 3.10 and torch 2.4, and torch 2.5 to be traced by `torch.compile`.
 """
 
 from __future__ import annotations

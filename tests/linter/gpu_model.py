@@ -128,6 +128,8 @@ def index_of(where):
 
 
 class Tensor:
+    shape = (8,)
+
     def __init__(self, index, origin=None):
         """A tensor on a GPU, or on the host if `index` is -1."""
         self.index, self.origin, self.is_cuda = index, origin, index >= 0
@@ -139,6 +141,9 @@ class Tensor:
     def get_device(self):
         return self.index
 
+    def stride(self, dimension):
+        return 1
+
     def clone(self, *ignored):
         return Tensor(self.index, self.origin)
 
@@ -149,6 +154,9 @@ class Tensor:
 
     def cuda(self, where="cuda"):
         return empty(device=where)
+
+    def cpu(self):
+        return empty()
 
     def __repr__(self):
         return f"Tensor({self.index})"
@@ -210,7 +218,8 @@ class Kernel:
         return functools.partial(self.run, grid=grid)
 
     def run(self, *args, grid, **kwargs):
-        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        values = [getattr(each, "base", each) for each in (*args, *kwargs.values())]
+        tensors = [each for each in values if isinstance(each, Tensor)]
         gpus = {each.index for each in tensors if each.is_cuda}
         strays = frozenset(each.origin for each in tensors if each.origin and len(gpus) > 1)
         run.launches.append(Launch(caller(), grid[0], bool(gpus - {run.current}), strays))

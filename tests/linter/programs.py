@@ -178,6 +178,13 @@ class Box:
     def unwrap(self):
         return self.tensor
 
+class Strided:
+    def __init__(self, base):
+        self.base, self.shape = base, (8,)
+
+    def stride(self, dimension):
+        return 1
+
 def same(t):
     return t
 
@@ -290,6 +297,27 @@ CALLS = [
     "Runner({f})({t}, {t})",
     "Runner({f}).inside({t}, {t})",
 ]
+# What a caller may pass for `extra`, what may be done with it, and what a kernel may be given.
+ODD_VALUES = ["None", "None", "torch.zeros(8)", "{t}.cpu()", "Strided({t})", "3", "{t}", "{t}"]
+ODD_TYPES = ["", "", ": torch.Tensor", ": torch.Tensor", ": torch.Tensor | None"]
+ODD_STEPS = [
+    "extra.stride(0)",
+    "size = extra.shape[0]",
+    "if extra is not None: extra.stride(0)",
+    "size = 0 if extra is None else extra.stride(0)",
+    "if isinstance(extra, torch.Tensor): extra = extra.contiguous()",
+    "if isinstance(extra, Strided): extra = extra.base",
+    "if outside.ask(): extra = extra.contiguous()",
+    "if extra is None: extra = x",
+    "if extra is None: return x",
+    "if outside.ask(): extra = {value}",
+    "extra = {value}",
+    "extra = same(extra)",
+    "x, extra = extra, x",
+    "x = x.contiguous()",
+    "x = Strided(x)",
+]
+ODD_ARGUMENTS = ["extra, x", "extra, x", "x, extra", "extra", "extra, extra.stride(0), x"]
 DECORATORS = ["on_input", "on_input_by_setter", "guarded", "logged", "torch.no_grad()", "on_gpu(0)"]
 
 
@@ -347,8 +375,8 @@ def words(text):
 
 
 class Writer:
-    def __init__(self, name, seed):
-        self.name, self.random = name, random.Random(seed)
+    def __init__(self, name, seed, is_odd):
+        self.name, self.random, self.is_odd = name, random.Random(seed), is_odd
         self.numbers = itertools.count(1)
         self.fuel = self.random.randint(3, 9)  # how many more statements may hold others
         # A module uses only itself and those after it.
@@ -401,6 +429,8 @@ class Writer:
     @weight(24, nests=False)
     def launch(self, at):
         t = self.pick(at.tensors)
+        if self.is_odd and self.chance(0.4):
+            return self.odd_calls(at, t)
         if self.chance(0.05):
             return [f"kernel.run({t}, grid=({next(self.numbers)},), warmup=False)"]
         if self.chance(0.05):
@@ -653,6 +683,22 @@ class Writer:
             return [*lines, self.fill(["y = {f}({t}, {t})"], at, f=function), *self.launch(at)]
         return [*lines, self.fill(CALLS, at, f=function)]
 
+    def odd_calls(self, at, t):
+        """Of a new function, one of whose arguments may be anything but a tensor on the GPU."""
+        name, lines = self.new("_odd"), []
+        for _ in range(self.pick([1, 1, 2])):
+            for step in self.random.sample(ODD_STEPS, self.pick([0, 1, 1, 2])):
+                lines.append(step.format(value=self.fill(ODD_VALUES, at, t="x")))
+            lines.append(self.launch_of(self.pick(ODD_ARGUMENTS)))
+        if self.chance(0.2):
+            lines = under("for _ in range(2)", lines[::-1])
+        head = f"def {name}(extra{self.pick(ODD_TYPES)}, x{self.pick(ODD_TYPES[1:3])})"
+        self.define(self.callee(at), under(head, lines))
+        values = [self.fill(ODD_VALUES, at, t=t) for _ in range(2)]
+        if self.chance(0.5):
+            return [f"{name}({values[0]} if outside.ask() else {values[1]}, {t})"]
+        return [f"{name}({each}, {t})" for each in values]
+
     @weight(5)
     def method(self, at):
         name, inside, t = self.new("Layer"), self.callee(at), self.pick(at.tensors)
@@ -753,7 +799,7 @@ class Writer:
         return Program(files, entries)
 
 
-def programs(seed):
-    """An endless series of programs, which can share a folder."""
+def programs(seed, is_odd=False):
+    """An endless series, which can share a folder. Odd ones also pass None, host data and so on."""
     for number in itertools.count():
-        yield Writer(f"program{number}", f"{seed}/{number}").program()
+        yield Writer(f"program{number}", f"{seed}/{number}", is_odd).program()

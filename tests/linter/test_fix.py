@@ -91,6 +91,45 @@ def test_stray_tensors_and_false_guards_are_repaired(project):
     assert project.findings() == []
 
 
+@pytest.mark.parametrize(
+    ("start", "call"),
+    [
+        ("if a is None:\n        pass", "t, t"),
+        ("isinstance(a, tuple)", "t, t"),
+        ("a = a if b.ndim else None", "t, t"),
+        ("pass", "None, t"),
+        ("pass", "torch.zeros(8, pin_memory=True), t"),
+        ("a.stride(0)", "Strided(t), t"),
+    ],
+)
+def test_an_annotation_is_no_proof(project, start, call):
+    source = f"def _run(a: torch.Tensor, b: torch.Tensor):\n    {start}\n    bump[(1,)](a, b)\n"
+    source += f"class Strided:\n    pass\ndef run(t):\n    _run({call})\n"
+    assert GUARD.replace("x.", "b.") in project.fixed(source)
+
+
+@pytest.mark.parametrize(("result", "is_fixed"), [("x + 1", True), ("Strided()", False)])
+def test_a_helpers_result_is_looked_into(project, result, is_fixed):
+    source = f"class Strided:\n    pass\ndef _made(x):\n    return {result}\n"
+    source += "def f(y):\n    x = _made(y)\n    bump[(1,)](x, x.stride(0))\n"
+    assert (GUARD in project.fixed(source)) == is_fixed
+
+
+def test_what_feeds_the_launch_is_covered_and_a_loop_is_entered_once(project):
+    before = """
+        def f(x: torch.Tensor, n):
+            size = x.numel()
+            count = torch.cuda.get_device_properties(torch.cuda.current_device()).major
+            bump.warmup(x, grid=(1,))
+            for _ in range(n):
+                bump[(count,)](x, size)
+            return x
+    """
+    lines = dedent(before).splitlines(keepends=True)
+    lines[3:7] = [f"    {each}" for each in (GUARD + "\n", *lines[3:7])]
+    assert project.fixed(before) == "".join(lines)
+
+
 def test_a_tensor_that_is_not_bound_yet_gives_no_device(project):
     source = 'def f(xs):\n    out = torch.empty(8, device="cuda")\n    x = xs.pop().contiguous()\n'
     assert 'device="cuda"' in project.fixed(source + "    bump[(1,)](x, out)\n")

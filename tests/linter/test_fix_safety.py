@@ -3,6 +3,8 @@
 import ast
 import errno
 import os
+import subprocess
+import sys
 from textwrap import indent
 
 import pytest
@@ -111,6 +113,22 @@ def test_a_full_disk(project, monkeypatch):
     project.write({"ops.py": BARE})
     monkeypatch.setattr(os, "fsync", full)
     assert_intact(project, 2, "No space left")
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+def test_a_run_that_is_ended_while_it_writes_leaves_no_draft(project, name):
+    project.write({"ops.py": BARE})
+    script = (
+        "import os, signal; from devguard import cli\n"
+        f"os.fsync = lambda _: os.kill(os.getpid(), signal.{name})\n"
+        "cli.main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, "--fix", "--no-cache"], capture_output=True
+    )
+    assert done.returncode not in (0, 1)
+    assert sorted(os.listdir()) == [".git", "ops.py"]
+    assert GUARD in project.read("ops.py")
 
 
 def test_a_file_that_changes_meanwhile(project, monkeypatch):

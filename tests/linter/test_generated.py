@@ -28,10 +28,10 @@ ARGUMENTS = {
 EXPECTED_ERRORS = {"raised RuntimeError()", "raised Interrupt()"}
 
 
-def runs(program):
+def runs(program, placements=gpu_model.PLACEMENTS):
     """Each entry point's outcomes, in every placement and under all decisions."""
     modules = gpu_model.load(program.files)
-    for entry, placement in itertools.product(program.entries, gpu_model.PLACEMENTS):
+    for entry, placement in itertools.product(program.entries, placements):
         function = getattr(modules[entry.module], entry.function)
         arguments = [ARGUMENTS[kind](placement) for kind in entry.arguments]
         for outcome in gpu_model.outcomes(function, arguments, placement.current):

@@ -3,11 +3,10 @@
 import io
 import os
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import count, pairwise, takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from devguard.linter.devices.analysis import Analysis
+from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.errors import SourceError
 from devguard.linter.findings import Edit, Finding, Fix
 from devguard.linter.fix.callers import Callers
@@ -15,12 +14,12 @@ from devguard.linter.fix.context import FixContext
 from devguard.linter.fix.edits import Place, UnitEditor, Wrap
 from devguard.linter.fix.guard_choice import Guard
 from devguard.linter.fix.imports import ImportEditor
+from devguard.linter.fix.naming import name_for
 from devguard.linter.fix.plan import Block, Planner
 from devguard.linter.fix.style import Style
 from devguard.linter.fix.verify import normalised
 from devguard.linter.syntax.outline import outline
 from devguard.linter.syntax.source import Source, encoding_of
-from devguard.linter.syntax.terms import Import, bare
 from devguard.linter.syntax.units import check_syntax
 
 
@@ -38,13 +37,14 @@ class Change(NamedTuple):
 
 class _Plan(NamedTuple):
     guard: Guard
-    function: Place | None  # where a decorator goes, or would go if there were one
-    blocks: list[Block]
+    launch: Launch
+    blocks: list[Block]  # none for a decorator
+    wants_decorator: bool = False
 
 
 class FileEditor:
     def __init__(self, path: str, context: FixContext, callers: Callers, style: Style) -> None:
-        self._choice, self._callers, self._style = context.choice, callers, style
+        self._context, self._callers, self._style = context, callers, style
         package, hints = context.open_package(), sorted(context.hints.get(path, ()))
         self._analysis = Analysis(package, context.setters, {h[:2]: h[2] for h in hints})
         self._module = module = package.module(path)
@@ -74,22 +74,21 @@ class FileEditor:
             if each not in causes
         ]
         declined = [each._replace(fix=None, obstacle=cause) for each, cause in causes.items()]
-        is_long = any(plan.blocks and plan.function for plan in plans.values())
+        is_long = any(plan.wants_decorator for plan in plans.values())
         return Change(self._module.path, self._before, after, edits, fixed, declined, is_long)
 
     def _plan(self, finding: Finding, fix: Fix) -> _Plan:
-        planner = Planner.of(self._analysis, finding, fix)
-        fix = fix._replace(takes_decorator=planner.takes_decorator())
-        if (guard := self._choice.best(self._module, fix)) and not guard.form:
-            fix = fix._replace(takes_decorator=planner.takes_decorator(self._callers))
-        guard, (call, frame, _) = self._choice.best(self._module, fix), planner.launch
-        function = self._place(finding.function.unit, frame.scope.start, call.end)
-        blocks, obstacle = planner.blocks(self._callers) if not guard or guard.form else ([], "")
-        if obstacle:
-            guard = self._choice.best(self._module, fix._replace(takes_with=False))
+        planner, context = Planner.of(self._analysis, finding, fix), self._context
+        fits = planner.takes_decorator()
+        guard = fits and context.choice.best(self._module, fix.backends, is_decorator=True)
+        if guard and planner.has_gpu_argument(self._callers):
+            return _Plan(guard, planner.launch, [])
+        blocks, obstacle = planner.blocks(self._callers)
+        guard = blocks and context.choice.best(self._module, fix.backends, is_decorator=False)
         if not guard:
             raise SourceError(obstacle or "no guard is at hand for its backend")
-        return _Plan(guard, function if fix.takes_decorator else None, blocks)
+        wants_decorator = fits and not (context.fix_guard or context.has_ours(self._module.path))
+        return _Plan(guard, planner.launch, blocks, wants_decorator)
 
     def _place(self, unit: int, start: int, end: int) -> Place:
         base = self._module.units[unit].start
@@ -136,11 +135,9 @@ class FileEditor:
             raise SourceError(f"{encoding} cannot spell the guard's name") from None
 
     def _with_imports(self, lines: list[str], imports: list[str]) -> list[str]:
-        package = self._analysis.package
-        origins = {line.split()[1].partition(".")[0] for line in imports}
-        own = {o for o in origins if package.find(self._module, o)} | {
-            os.path.basename(package.top)
-        }
+        package, module = self._analysis.package, self._module
+        origins = (line.split()[1].partition(".")[0] for line in imports)
+        own = {os.path.basename(package.top), *(o for o in origins if package.find(module, o))}
         for line in imports:
             editor = ImportEditor([*lines], self._newline, self._style, own)
             editor.add(line)
@@ -151,53 +148,18 @@ class FileEditor:
         self, editor: UnitEditor, unit: int, plans: list[_Plan], imports: set[str]
     ) -> list[str]:
         wraps, decorators = list[Wrap](), dict[Place, str]()
-        for guard, function, blocks in plans:
-            if function and not blocks:
-                decorators[function] = self._name(guard, editor, unit, function, imports)
+        for guard, (call, frame, _), blocks, _ in plans:
+            name, line = name_for(guard, frame, [each.first for each in blocks])
+            imports.update([line] if line else [])
+            if not blocks:
+                decorators[self._place(unit, frame.scope.start, call.end)] = name
             for block in blocks:
-                first, last = (self._place(unit, each.start, each.end) for each in block[:2])
-                name = self._name(guard, editor, unit, first, imports)
+                ends = (self._place(unit, each.start, each.end) for each in block[:2])
+                (first, last), tensor = map(editor.statement, ends), block.tensor
                 form = guard.form.replace('"', self._style.quote)
-                every = [(form.format(name=name, tensor=t.name), t.bound_at) for t in block.tensors]
-                wraps.append(Wrap(editor.statement(first), editor.statement(last), every))
+                context = form.format(name=name, tensor=tensor.name)
+                wraps.append(Wrap(first, last, context, tensor.bound_at))
         return editor.apply(wraps, decorators)
-
-    def _name(
-        self, guard: Guard, editor: UnitEditor, unit: int, at: Place, imports: set[str]
-    ) -> str:
-        """What to call the guard at that statement. An import of it goes into `imports`."""
-        plain = guard.member or guard.origin
-        if not guard.member and editor.meaning(plain, at) == "imported":
-            return plain
-        is_in_sight = guard.bound_as and editor.meaning(guard.bound_as, at) == "global"
-        if is_in_sight and self._is_bound_in_time(guard, unit):
-            return guard.bound_as
-        if not guard.origin:
-            raise SourceError("the guard's name is taken, or is defined too late")
-        name = next(each for each in _aliases(plain) if self._is_free(each, guard, editor, at))
-        line = f"from {guard.origin} import {plain}" if guard.member else f"import {plain}"
-        imports.add(line if name == plain else f"{line} as {name}")
-        return name
-
-    def _is_free(self, name: str, guard: Guard, editor: UnitEditor, at: Place) -> bool:
-        """A module that the file imports too late, or only for its types, can be imported again."""
-        module = self._module
-        tops = [module.definitions(unit)[0].scope for unit in module.candidates(name)]
-        bound = [bare(term) for top in tops for term in top.bindings.get(name, ())]
-        is_same = all(isinstance(t, Import) and t.module == guard.origin for t in bound)
-        return is_same and editor.meaning(name, at) == "global"
-
-    def _is_bound_in_time(self, guard: Guard, user: int) -> bool:
-        """False if something that runs on import could reach the unit before the name exists."""
-        module = self._module
-        bound_at = min(module.candidates(guard.bound_as), default=0)
-        return bound_at <= user or (
-            bool(guard.form)
-            and not any(
-                module.units[each].kind == "other" and module.holds(each, "(")
-                for each in range(user, bound_at)
-            )
-        )
 
 
 def _edit(row: int, old: list[str], new: list[str]) -> Edit:
@@ -209,11 +171,6 @@ def _edit(row: int, old: list[str], new: list[str]) -> Edit:
     is_cut = old and not old[-1].endswith(("\n", "\r"))  # the file has no final newline
     end = (row + len(old) - 1, len(old[-1]) + 1) if is_cut else (row + len(old), 1)
     return Edit(row, 1, *end, "".join(new))
-
-
-def _aliases(name: str) -> Iterator[str]:
-    yield from (name, f"_{name}")
-    yield from (f"_{name}{number}" for number in count(2))
 
 
 def _lines(text: str) -> list[str]:

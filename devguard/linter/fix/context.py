@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 FIX_GUARD = re.compile(r"(@?)((?:[^\W\d]\w*\.)+\w+)(?:\(tensor((?:\.\w+)*)\))?")
 _OURS = re.compile(r"triton[-_.]devguard(?![-\w.])", re.IGNORECASE)
-_WITH_CONTEXTS = frozenset(("xpu",))  # the others are in `torch` only once a plug-in is imported
+INLINE = frozenset(("cuda", "xpu"))  # the others are in `torch` only once a plug-in is imported
 
 
 @dataclass
@@ -40,19 +40,19 @@ class FixContext:
 
         return GuardChoice(self)
 
+    def has_ours(self, path: str) -> bool:
+        """Whether it is plain that the file can import devguard's guard."""
+        is_below = any(path.startswith(os.path.dirname(each) + os.sep) for each in self.copies)
+        return is_below or self.lists_devguard
+
     def can_apply(self, path: str, fix: Fix) -> bool:
         """A warm run parses nothing, so the plain cases are settled without the package."""
         if not self.fix_guard:
-            is_above = any(path.startswith(os.path.dirname(c) + os.sep) for c in self.copies)
-            if is_inline(fix) or is_above or self.lists_devguard:
+            if (fix.takes_with and fix.backends <= INLINE) or self.has_ours(path):
                 return True
             helpers = [each for each in self.helpers if fix.takes_with or each.argument is None]
             if not (helpers or self.copies or self.importers):
                 return False
-        return self.choice.best(self.open_package().module(path), fix) is not None
-
-
-def is_inline(fix: Fix) -> bool:
-    """Whether torch's own guard will do. One expression serves CUDA and one other backend."""
-    others = fix.backends - {"cuda"}
-    return fix.takes_with and len(others) < 2 and others <= _WITH_CONTEXTS
+        module = self.open_package().module(path)
+        kinds = [True] * fix.takes_decorator + [False] * fix.takes_with
+        return any(self.choice.best(module, fix.backends, each) for each in kinds)

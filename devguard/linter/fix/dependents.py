@@ -75,7 +75,10 @@ class Dependents:
     def would_change(self, launch: Launch, start: int, end: int) -> bool:
         """Whether the launch's guard, put round this stretch, would alter code that is right."""
         analysis, frame = self._analysis, self._frame
-        if any(start <= call.start < end for call in analysis.flow.trace(frame).switches):
+        trace = analysis.flow.trace(frame)
+        ends = {each.current.device for each in (*trace.run.returned, *trace.run.raised)}
+        leaky = frame.scope.withs if ends - {Ambient(frame.definition.id)} else []
+        if any(start <= each.start < end for each in (*trace.switches, *leaky)):
             return True  # leaving the guard would undo that switch
         others = [each for each in analysis.launches(frame) if start <= each.call.start < end]
         if not all(each == launch or self._shares_device(each, launch) for each in others):

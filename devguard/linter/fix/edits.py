@@ -1,17 +1,18 @@
 """Edits one unit twice over: as text, and as the tree that the edited text must parse to."""
 
 import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from devguard.linter.errors import SourceError
-from devguard.linter.fix.statements import FUNCTIONS, Statement, first_row, meaning, statements
 from devguard.linter.fix.style import Style
 from devguard.linter.fix.verify import parse, verify
 from devguard.linter.syntax.source import Source
 
 # These comments speak about the line after them, so they move into the block with it.
 _DIRECTIVES = ("#pyre-", "#pyrefly:", "#pylint:disable-next", "#pyright:", "#ty:")
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
 class Place(NamedTuple):
@@ -21,18 +22,20 @@ class Place(NamedTuple):
     holds: tuple[int, int]
 
 
+class Statement(NamedTuple):
+    node: ast.stmt
+    block: list[ast.stmt]  # itself and its siblings
+    parent: ast.AST
+
+
 @dataclass
 class Wrap:
     """Siblings to put in a `with`."""
 
     first: Statement
     last: Statement
-    contexts: list[tuple[str, int]]  # any will do; each with where its tensor was bound
-
-    @property
-    def order(self) -> tuple[int, int, int]:
-        node = self.first.node
-        return first_row(node), node.col_offset, -(self.last.node.end_lineno or 0)
+    context: str
+    bound_at: int  # tells apart the values that its tensor's name holds
 
 
 class UnitEditor:
@@ -47,12 +50,12 @@ class UnitEditor:
         self._before = "".join(self.lines)
         self._tree = parse(self._before)
         self._in_string = _starts_in_string(self.lines)
-        self._statements = list(statements(self._tree))
+        self._statements = list(_statements(self._tree))
 
     def statement(self, place: Place) -> Statement:
         after, held = (self._point(*each) for each in place)
         for each in self._statements:
-            if after <= _start(each) and first_row(each.node) <= held[0] and held < _end(each):
+            if after <= _start(each) and _first_row(each.node) <= held[0] and held < _end(each):
                 return each
         raise SourceError("the statement was not found", place.holds[0])
 
@@ -60,9 +63,6 @@ class UnitEditor:
         """As `ast` counts."""
         row -= self._offset
         return row, len(self.lines[row - 1][: column - 1].encode())
-
-    def meaning(self, name: str, place: Place) -> str:
-        return meaning(name, self.statement(place))
 
     def apply(self, wraps: list[Wrap], decorators: dict[Place, str]) -> list[str]:
         """The edited lines, once verified."""
@@ -85,7 +85,7 @@ class UnitEditor:
 
     def _decorate(self, function: ast.stmt, name: str) -> None:
         """Innermost, so that the other decorators are given a plain function, as before."""
-        assert isinstance(function, FUNCTIONS)
+        assert isinstance(function, ast.FunctionDef)
         indent = _indent(self.lines[function.lineno - 1])
         self._heads[self._above_directives(function.lineno - 1)] += (
             f"{indent}@{name}{self._newline}"
@@ -94,15 +94,14 @@ class UnitEditor:
 
     def _wrap(self, wrap: Wrap) -> None:
         first, lines, newline, step = wrap.first, self.lines, self._newline, self._step
-        start, end = first_row(first.node) - 1, wrap.last.node.end_lineno or 0
+        start, end = _first_row(first.node) - 1, wrap.last.node.end_lineno or 0
         column = self._column(first.node) if start + 1 == first.node.lineno else 0
         opener, indent = lines[start][:column], _indent(lines[start])
         if opener.strip():  # `if ready: launch(...)`
             opener, indent = self._heads[start] + opener.rstrip() + newline, indent + step
             self._heads[start], lines[start] = "", indent + lines[start][column:]
         else:
-            parent = first.parent and first.parent.node
-            opener, outer = "", _indent(lines[getattr(parent, "lineno", 1) - 1])
+            opener, outer = "", _indent(lines[getattr(first.parent, "lineno", 1) - 1])
             if indent.startswith(outer) and indent != outer:
                 step = indent.removeprefix(outer)
             start = self._above_directives(start)
@@ -111,24 +110,8 @@ class UnitEditor:
             self._heads[row] = newline.join(_deeper(each, indent, step) for each in heads)
             if not self._in_string[row]:
                 lines[row] = _deeper(lines[row], indent, step)
-        context = wrap.contexts[0][0]
-        self._heads[start] = opener + self._header(context, indent, step) + self._heads[start]
-        self._wrap_tree(wrap, context)
-
-    def _wrap_tree(self, wrap: Wrap, context: str) -> None:
-        """An inner `with` may stand in the place of the first or the last statement by now."""
-        block, first, last = wrap.first.block, wrap.first.node, wrap.last.node
-        start = (first.lineno, first.col_offset)
-        inside = [
-            number
-            for number, node in enumerate(block)
-            if start <= (node.lineno, node.col_offset) <= (last.lineno, last.col_offset)
-        ]
-        nodes = block[inside[0] : inside[-1] + 1]
-        item = ast.withitem(ast.parse(context, mode="eval").body, None)
-        block[inside[0] : inside[-1] + 1] = [
-            ast.copy_location(ast.With([item], nodes, None), first)
-        ]
+        self._heads[start] = opener + self._header(wrap.context, indent, step) + self._heads[start]
+        _wrap_tree(wrap)
 
     def _header(self, context: str, indent: str, step: str) -> str:
         """Too long a line is broken at its last brackets, as ruff and black would."""
@@ -141,26 +124,53 @@ class UnitEditor:
         return newline.join([f"{indent}with {function}(", indent + step + given, f"{indent}):", ""])
 
 
+def _wrap_tree(wrap: Wrap) -> None:
+    """An inner `with` may stand in the place of the first or the last statement by now."""
+    block, start, end = wrap.first.block, _start(wrap.first), _start(wrap.last)
+    inside = [each for each in block if start <= (each.lineno, each.col_offset) <= end]
+    item = ast.withitem(ast.parse(wrap.context, mode="eval").body)
+    at = block.index(inside[0])
+    block[at : at + len(inside)] = [ast.copy_location(ast.With([item], inside), inside[0])]
+
+
 def _merged(wraps: list[Wrap]) -> list[Wrap]:
     """Outer ones first. Those that touch or overlap share a `with` if they share a tensor."""
     done: list[Wrap] = []
-    for wrap in sorted(wraps, key=lambda each: each.order):
-        for other in reversed(done):
-            shared = [each for each in other.contexts if each in wrap.contexts]
-            is_sibling = other.first.block is wrap.first.block
-            gap = wrap.first.position - other.last.position if is_sibling else 2
-            is_inside = _start(wrap.last) <= _end(other.last)
-            if not is_inside and (gap < 1 or (shared and gap == 1)):
-                other.last, is_inside = wrap.last, True
-            if is_inside and shared:
-                other.contexts = shared
-                break
-            if is_inside:
-                done.append(wrap)
-                break
-        else:
+    around: list[Wrap] = []
+    for wrap in sorted(wraps, key=lambda each: (_start(each.first), -_end(each.last)[0])):
+        while around and not _takes_in(around[-1], wrap):
+            around.pop()
+        if not around or not _is_alike(around[-1], wrap):
             done.append(wrap)
+            around.append(wrap)
     return done
+
+
+def _takes_in(outer: Wrap, wrap: Wrap) -> bool:
+    """Whether `wrap` is inside `outer`, once that has grown to cover a sibling that it meets."""
+    block = outer.first.block
+    if block is wrap.first.block and _end(wrap.last) > _end(outer.last):
+        gap = block.index(wrap.first.node) - block.index(outer.last.node)
+        if gap < 1 or (gap == 1 and _is_alike(outer, wrap)):
+            outer.last = wrap.last
+    return _end(wrap.last) <= _end(outer.last)
+
+
+def _is_alike(one: Wrap, other: Wrap) -> bool:
+    return (one.context, one.bound_at) == (other.context, other.bound_at)
+
+
+def _statements(tree: ast.AST) -> Iterator[Statement]:
+    """Each comes before those inside it."""
+    queue = [tree]
+    for parent in queue:
+        for block in (getattr(parent, name, []) for name in _BLOCKS):
+            queue += block
+            yield from (Statement(n, block, parent) for n in block if isinstance(n, ast.stmt))
+
+
+def _first_row(node: ast.stmt) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
 def _start(statement: Statement) -> tuple[int, int]:

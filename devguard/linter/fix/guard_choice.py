@@ -5,18 +5,17 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from devguard.linter.devices.analysis import Analysis
-from devguard.linter.findings import Fix
 from devguard.linter.fix import helpers
-from devguard.linter.fix.context import FIX_GUARD, FixContext, is_inline
-from devguard.linter.fix.importing import Importing, imports_of
+from devguard.linter.fix.context import FIX_GUARD, INLINE, FixContext
+from devguard.linter.fix.importing import Importing, defers_torch, imports_of
 from devguard.linter.semantic.modules import Definition, Module
 from devguard.linter.semantic.names import GUARD_COPY
 from devguard.linter.syntax.terms import Define, Import, bare, walk
 
-_EVERY = frozenset([helpers.ANY])
 # These trace in a backward on torch 2.5, as `is_cuda` does not, and raise for no kind of tensor.
 _CUDA = '{name}.cuda.device({tensor}.device if {tensor}.device.type == "cuda" else -1)'
 _XPU = (
@@ -31,12 +30,7 @@ class Guard(NamedTuple):
     origin: str  # the module to import, or to import `member` from; empty for the file's own
     member: str
     form: str  # with `{name}` for what is imported and `{tensor}`; empty for a decorator
-    backends: frozenset[str] = _EVERY
     bound_as: str = ""  # the name under which the file has it already
-
-    def serves(self, fix: Fix) -> bool:
-        is_placed = fix.takes_with if self.form else fix.takes_decorator
-        return is_placed and (helpers.ANY in self.backends or fix.backends <= self.backends)
 
 
 class GuardChoice:
@@ -44,21 +38,19 @@ class GuardChoice:
         self._context, self._package = context, context.open_package()
         self.analysis = Analysis(self._package, context.setters)
         self._importing = Importing(self._package)
-        self._shared = cache(self._for_file)
+        self.best = cache(self._best)
 
-    def best(self, module: Module, fix: Fix) -> Guard | None:
-        found = next((each for each in self._shared(module) if each.serves(fix)), None)
-        if found or not is_inline(fix):
-            return found
-        return self._from_library(module, "torch", "", _XPU if "xpu" in fix.backends else _CUDA)
-
-    def _for_file(self, module: Module) -> list[Guard]:
-        """Best first. Each can be imported without a new dependency or a cycle."""
+    def _best(self, module: Module, backends: frozenset[str], is_decorator: bool) -> Guard | None:
+        """It can be imported without a new dependency or a cycle."""
         configured = list(self._configured(module))
-        if any(each.form for each in configured):
-            return configured
-        found = [*self._own_helpers(module), *self._devguards(module)]
-        return [*configured, *sorted(found, key=lambda each: bool(each.form))]
+        found = [each for each in configured if is_decorator != bool(each.form)]
+        if found or not (any(each.form for each in configured) or defers_torch(module)):
+            own = self._own_helpers(module, backends, is_decorator)
+            if guard := next(chain(found, own, self._devguards(module, is_decorator)), None):
+                return guard
+        if is_decorator or not backends <= INLINE:
+            return None
+        return _from_library(module, "torch", "", _XPU if "xpu" in backends else _CUDA)
 
     def _configured(self, module: Module) -> Iterator[Guard]:
         if not (found := FIX_GUARD.fullmatch(self._context.fix_guard)):
@@ -73,22 +65,22 @@ class GuardChoice:
             argument = {"device": ".device", "device_index": ".device.index"}.get(name, "")
         is_ours = name == "guarded" and (origin == "devguard" or home in self._copies)
         is_decorator = found[1] or is_ours or (function and helpers.is_decorator(function))
-        form = "" if is_decorator else f"{{name}}({{tensor}}{argument})"
+        form = _form(None if is_decorator else argument)
         if home:
             yield from self._from_project(module, home, name, form)
         elif origin.partition(".")[0] == "torch":
             form = form.replace("{name}", "{name}" + found[2].removeprefix("torch"))
-            yield self._from_library(module, "torch", "", form)
+            yield _from_library(module, "torch", "", form)
         else:
-            yield self._from_library(module, origin, name, form)
+            yield _from_library(module, origin, name, form)
 
-    def _devguards(self, module: Module) -> Iterator[Guard]:
-        for name, form in (("guarded", ""), ("device_context", "{name}({tensor})")):
-            for home in sorted(self._copies, key=lambda each: -_nearness(each, module)):
-                if self._realm(home) in ("", self._realm(module)):
-                    yield from self._from_project(module, home, name, form)
-            if self._depends_on_devguard:
-                yield self._from_library(module, "devguard", name, form)
+    def _devguards(self, module: Module, is_decorator: bool) -> Iterator[Guard]:
+        name, form = ("guarded", "") if is_decorator else ("device_context", _form(""))
+        for home in sorted(self._copies, key=lambda each: -_nearness(each, module)):
+            if self._realm(home) in ("", self._realm(module)):
+                yield from self._from_project(module, home, name, form)
+        if self._depends_on_devguard:
+            yield _from_library(module, "devguard", name, form)
 
     @cached_property
     def _copies(self) -> list[Module]:
@@ -105,18 +97,22 @@ class GuardChoice:
             for _, entry, is_sure in imports_of(module)
         )
 
-    def _own_helpers(self, module: Module) -> Iterator[Guard]:
+    def _own_helpers(
+        self, module: Module, backends: frozenset[str], is_decorator: bool
+    ) -> Iterator[Guard]:
         def distance(function: Definition) -> tuple[bool, int, int, str]:
             users = self._users[function]
             nearness = _nearness(function.module, module)
             return not users[module.path], -nearness, -users.total(), function.scope.name
 
         for function in sorted(self._reusable, key=distance):
-            if self._is_in_reach(function, module):
-                argument, backends = self._reusable[function]
-                form = "" if argument is None else f"{{name}}({{tensor}}{argument})"
-                found = self._from_project(module, function.module, function.scope.name, form)
-                yield from (each._replace(backends=backends) for each in found)
+            argument, served = self._reusable[function]
+            fits = is_decorator == (argument is None) and (
+                helpers.ANY in served or backends <= served
+            )
+            if fits and self._is_in_reach(function, module):
+                name = function.scope.name
+                yield from self._from_project(module, function.module, name, _form(argument))
 
     @cached_property
     def _users(self) -> dict[Definition, Counter[str]]:
@@ -187,13 +183,15 @@ class GuardChoice:
         if not self._importing.makes_cycle(home, module):
             yield Guard(self._importing.spelled(home, module), name, form)
 
-    def _from_library(self, module: Module, origin: str, name: str, form: str) -> Guard:
-        aliases = [
-            alias
-            for alias, entry, is_sure in imports_of(module)
-            if is_sure and (entry.module, entry.name) == (origin, name)
-        ]
-        return Guard(origin, name, form, bound_as=next(iter(aliases), ""))
+
+def _from_library(module: Module, origin: str, name: str, form: str) -> Guard:
+    sure = ((alias, entry) for alias, entry, is_sure in imports_of(module) if is_sure)
+    aliases = (alias for alias, entry in sure if (entry.module, entry.name) == (origin, name))
+    return Guard(origin, name, form, next(aliases, ""))
+
+
+def _form(argument: str | None) -> str:
+    return "" if argument is None else f"{{name}}({{tensor}}{argument})"
 
 
 def _nearness(one: Module, other: Module) -> int:

@@ -13,16 +13,10 @@ from devguard.linter.syntax.terms import (
     Call,
     Choice,
     Const,
-    If,
-    Jump,
-    Loop,
     Op,
     Param,
     Path,
-    Step,
     Term,
-    Try,
-    With,
     bare,
     holds,
     last_name,
@@ -31,20 +25,10 @@ from devguard.linter.syntax.terms import (
 ANY = "any"  # stands for every backend
 _SWITCHES = {"guards", "tensor-guards", "any-guards"}
 _QUESTIONS = {"current-device", "device-count", "compiling", "device-modules", "false-guards"}
-_HARMLESS = frozenset(
-    (
-        *(
-            "getattr",
-            "hasattr",
-            "isinstance",
-            "callable",
-            "is_tensor",
-            "is_available",
-            "get_device",
-        ),
-        *("nullcontext", "contextmanager", "wraps", "next", "values", "chain", "list", "tuple"),
-    )
-)
+_HARMLESS = {
+    *("getattr", "hasattr", "isinstance", "callable", "is_tensor", "is_available", "get_device"),
+    *("nullcontext", "contextmanager", "wraps", "next", "values", "chain", "list", "tuple"),
+}
 _OF_DEVICES = frozenset(("type", "index"))
 _OF_TENSORS = frozenset(("device", "get_device", "is_cuda", "is_cpu", "is_xpu", "is_meta"))
 
@@ -83,18 +67,13 @@ def reusable(evaluator: Evaluator, function: Definition) -> Reusable | None:
     if not scope.params or any(each.default is None for each in scope.params[1:]):
         return None
     argument = None if is_decorator(function) else argument_of(function)
-    if not (
-        _searches_arguments(function) if is_decorator(function) else _takes(function, argument)
-    ):
+    users = evidence.direct_uses(scope.params[0], scope)
+    if any(isinstance(u, Attr) and u.name not in _OF_TENSORS | _OF_DEVICES for u, _ in users):
+        return None
+    if argument is None and not (is_decorator(function) and _searches_arguments(function)):
         return None
     found = list(_switches(evaluator, frame, 3, argument == ".device.index"))
     return Reusable(argument, frozenset(found)) if found and "" not in found else None
-
-
-def _takes(function: Definition, argument: str | None) -> bool:
-    users = evidence.direct_uses(function.scope.params[0], function.scope)
-    read = {each.name for each, _ in users if isinstance(each, Attr)}
-    return argument is not None and read <= _OF_TENSORS | _OF_DEVICES
 
 
 def _searches_arguments(decorator: Definition) -> bool:
@@ -120,13 +99,14 @@ def _searches_arguments(decorator: Definition) -> bool:
 
 def _switches(evaluator: Evaluator, frame: Frame, depth: int, has_index: bool) -> Iterator[str]:
     """The backend of each switch in the function, and "" for anything else that it does."""
-    scope = frame.scope
-    if scope.stores or not depth or _raises_or_catches(scope.steps):
+    scope, function = frame.scope, frame.definition
+    may_raise = any(
+        function.unit in function.module.mentions(w) for w in ("raise", "except", "assert")
+    )
+    decorators = (getattr(each.func, "func", each.func) for each in scope.decorators)
+    is_wrapped = any(last_name(each) not in _HARMLESS for each in decorators)
+    if scope.stores or not depth or may_raise or is_wrapped:
         yield ""
-    if any(last_name(each.func) not in _HARMLESS for each in scope.decorators if not frame.call):
-        yield from [""] * (
-            frame.definition.parent is not None and frame.definition.parent.is_module
-        )
     for child in scope.children:
         yield from _switches(evaluator, frame.nested(frame.definition.sibling(child)), depth, False)
     for call in scope.calls:
@@ -145,22 +125,6 @@ def _switches(evaluator: Evaluator, frame: Frame, depth: int, has_index: bool) -
 def _is_harmless(name: str, callee: object, call: Call) -> bool:
     is_wrapped = isinstance(getattr(callee, "term", None), Param)
     return is_wrapped or call.is_decorator or name.rpartition(".")[2] in _HARMLESS
-
-
-def _raises_or_catches(steps: list[Step]) -> bool:
-    for step in steps:
-        blocks: list[list[Step]] = []
-        if isinstance(step, Try | Jump):
-            if step.handlers if isinstance(step, Try) else step.kind == "raise":
-                return True
-            blocks = [step.body, step.final] if isinstance(step, Try) else []
-        elif isinstance(step, If):
-            blocks = [step.then, step.otherwise]
-        elif isinstance(step, Loop | With):
-            blocks = [step.body]
-        if any(map(_raises_or_catches, blocks)):
-            return True
-    return False
 
 
 def _backend(

@@ -28,6 +28,16 @@ def imports_of(module: Module) -> list[tuple[str, Import, bool]]:
     return found
 
 
+def defers_torch(module: Module) -> bool:
+    """Whether it is written to load without torch, which the import of a guard would undo."""
+    units = module.mentions("import").keys() & module.mentions("torch")
+    at_top = [unit for unit in units if module.units[unit].kind == "other"]
+    if any(entry.module.partition(".")[0] == "torch" for _, entry, _ in imports_of(module)):
+        return all(unit in module.mentions("lazy") for unit in at_top)
+    scopes = (each.scope for unit in units - {*at_top} for each in module.definitions(unit))
+    return any(isinstance(t, Import) and t.module == "torch" for each in scopes for t in each.users)
+
+
 class Importing:
     def __init__(self, package: Package) -> None:
         self._package = package

@@ -65,7 +65,7 @@ class ImportEditor:
             return False
         for old in block:
             is_plain = all(each.name != "*" and not each.asname for each in old.names)
-            is_kin = is_plain and _origin(old) == _origin(new)
+            is_kin = is_plain and not old.is_lazy and _origin(old) == _origin(new)
             if is_kin and isinstance(old, ast.ImportFrom) and self._add_name(old, new.names[0]):
                 return True
         return False
@@ -135,12 +135,20 @@ class ImportEditor:
             return _FIRST_PARTY
         return _STANDARD if root in sys.stdlib_module_names else _THIRD_PARTY
 
-    def _key(self, node: Statement) -> tuple[int, bool, int, str, bool, tuple[int, str]]:
+    def _key(self, node: Statement) -> tuple[int, bool, bool, int, str, bool, tuple[int, str]]:
         is_from, origin = isinstance(node, ast.ImportFrom), _origin(node)
         is_later = is_from and not self._style.force_sort_within_sections
         level = node.level if isinstance(node, ast.ImportFrom) else 0
         name = _member_key(node.names[0].name)
-        return self._section(node), is_later, -level, origin.lower(), is_from, name
+        return (
+            self._section(node),
+            bool(node.is_lazy),
+            is_later,
+            -level,
+            origin.lower(),
+            is_from,
+            name,
+        )
 
 
 def _origin(node: Statement) -> str:

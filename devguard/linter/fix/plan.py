@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
 from typing import NamedTuple
 
 from devguard.linter.checks.claims import Claim
@@ -11,10 +10,10 @@ from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import Ambient, Of
 from devguard.linter.findings import Finding, Fix
-from devguard.linter.fix.callers import Callers
-from devguard.linter.fix.context import is_inline
+from devguard.linter.fix.callers import HOLDER, Callers
+from devguard.linter.fix.context import INLINE
 from devguard.linter.fix.dependents import Dependents
-from devguard.linter.fix.signs import may_be_missing
+from devguard.linter.fix.signs import is_annotated, may_be_missing
 from devguard.linter.fix.tensors import Tensor, Tensors
 from devguard.linter.semantic.values import Written, open_frame
 from devguard.linter.syntax.terms import Call, Param, Statement
@@ -23,7 +22,6 @@ Range = tuple[Statement, Statement]  # the first and the last of some siblings
 _SIMPLE = frozenset(("Expr", "Assign", "AnnAssign", "AugAssign", "Return"))
 _LOOPS = ("For", "While")
 _FOLDER_BACKENDS = {"ascend": "npu"}
-_ENOUGH = 6  # tensors to choose from, so that neighbouring blocks can share one
 
 
 class Block(NamedTuple):
@@ -31,7 +29,7 @@ class Block(NamedTuple):
 
     first: Statement
     last: Statement
-    tensors: list[Tensor]  # any of these will do; the first is best
+    tensor: Tensor
 
 
 def with_fix(analysis: Analysis, claim: Claim) -> Finding:
@@ -45,10 +43,10 @@ def with_fix(analysis: Analysis, claim: Claim) -> Finding:
     blocks, obstacle = planner.blocks()
     made = claim.made.term.end if claim.made and isinstance(claim.made.term, Call) else 0
     fix = Fix(launch.call.end, made, _backends(analysis, launch), bool(blocks), False)
-    if not is_inline(fix):
+    if not (blocks and fix.backends <= INLINE):
         fix = fix._replace(takes_decorator=planner.takes_decorator())
     if blocks:
-        name = blocks[0].tensors[0].name
+        name = blocks[0].tensor.name
         finding = finding._replace(help=finding.help.replace("tensor.device", f"{name}.device"))
     return finding._replace(fix=fix if blocks or fix.takes_decorator else None, obstacle=obstacle)
 
@@ -81,7 +79,7 @@ class Planner:
         self._analysis.budget.renew()
         return self._dependents.feeding(self.launch, self._made)
 
-    def takes_decorator(self, callers: Callers | None = None) -> bool:
+    def takes_decorator(self) -> bool:
         """Whether `@guarded` on the function would select the launch's device, and do no harm."""
         analysis, launch, frame = self._analysis, self.launch, self.launch.frame
         scope = frame.scope
@@ -93,10 +91,22 @@ class Planner:
             and not self._dependents.would_change(launch, scope.start, scope.end)
             # The tensors of a loop may each be on another device, which only a `with` follows.
             and not (self._tensors.change_in_a_loop() and self.blocks()[0])
-            and any(not (callers and callers.hide(each, frame)) for each in self._arguments())
+            and bool(self._arguments)
         )
 
-    def _arguments(self) -> Iterator[Param]:
+    def has_gpu_argument(self, callers: Callers) -> bool:
+        """Whether `@guarded` finds a GPU, whatever is passed. Reading callers is slow."""
+        frame, found = self.launch.frame, [self._tensors.given(each) for each in self._arguments]
+        pairs = zip(self._arguments, found, strict=True)
+        known = {
+            Of(frame.definition.id, p.name) for p, t in pairs if t.proof.is_sure or is_annotated(p)
+        }
+        if len(known) > 1 or all(each <= known for each in self._analysis.tensors(self.launch)):
+            return True
+        return any(callers.doubts(each) <= {HOLDER} for each in found)
+
+    @cached_property
+    def _arguments(self) -> list[Param]:
         """Those that are tensors beside the launch's, with none before them that is elsewhere."""
         analysis, (call, frame, _) = self._analysis, self.launch
         owner, scope, apart = frame.definition.id, frame.scope, analysis.apart(frame)
@@ -106,14 +116,17 @@ class Planner:
             if any(isinstance(each, Of) and each.owner == owner for each in devices)
         ]
         # What another launch is given on the same path is on a GPU too.
-        others = [e for e in analysis.launches(frame) if set(e.call.path) <= set(call.path)]
+        launches = (e for e in analysis.launches(frame) if set(e.call.path) <= set(call.path))
+        others = [Tensors(analysis, each) for each in launches]
+        found = []
         for param in scope.params:
             its = Of(owner, param.name)
             places = [p for p in places if apart.isdisjoint(frozenset((its, d)) for d in p)]
             if may_be_missing(param, scope, call.path) or evidence.is_number(param, scope):
                 continue
-            if places and any(Tensors(analysis, each).comes_from(param) for each in others):
-                yield param
+            if places and any(each.comes_from(param) for each in others):
+                found.append(param)
+        return found
 
     def blocks(self, callers: Callers | None = None) -> tuple[list[Block], str]:
         """One block for the launch and what feeds it, or else one for each, or why neither.
@@ -143,7 +156,7 @@ class Planner:
 
     def _best(self, inner: Range, callers: Callers | None) -> Block | None:
         """Outside as many loops as it can be."""
-        ranges = [inner, *((each, each) for each in _ancestors(inner[0]) if each.kind in _LOOPS)]
+        ranges = [inner, *((each, each) for each in ancestors(inner[0]) if each.kind in _LOOPS)]
         found = (self._block(each, callers) for each in (ranges[::-1] if callers else ranges))
         return next(filter(None, found), None)
 
@@ -156,11 +169,11 @@ class Planner:
             return None
         if self._dependents.would_change(self.launch, first.start, last.end):
             return None
-        tensors = (t for t in self._tensors.at(first) if not (callers and callers.doubts(t)))
-        found = sorted(
-            islice(tensors, _ENOUGH if callers else 1), key=lambda t: not t.proof.is_sure
-        )
-        return Block(first, last, found) if found else None
+        found = self._tensors.at(first)
+        if callers:
+            ranked = sorted(found, key=lambda each: not each.proof.is_sure)
+            found = (each for each in ranked if not callers.doubts(each))
+        return next((Block(first, last, each) for each in found), None)
 
     def _has_own_switch(self, first: Statement, last: Statement) -> bool:
         """Whether a context in there would override the guard."""
@@ -183,14 +196,14 @@ def _statement_obstacle(call: Call) -> str:
     return "it shares its line with another statement" if statement.shares_line else ""
 
 
-def _ancestors(statement: Statement) -> Iterator[Statement]:
+def ancestors(statement: Statement) -> Iterator[Statement]:
     while statement.parent:
         yield (statement := statement.parent)
 
 
 def _covering(statements: list[Statement]) -> Range:
     """The fewest siblings that hold them all."""
-    lines = [[each, *_ancestors(each)] for each in statements]
+    lines = [[each, *ancestors(each)] for each in statements]
     for block in (each.block for each in lines[0]):
         members = [each for line in lines for each in line if each.block is block]
         if len(members) == len(lines):

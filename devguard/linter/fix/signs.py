@@ -45,8 +45,8 @@ _MAX_DEPTH = 30
 
 
 class Proof(NamedTuple):
-    is_sure: bool  # else only if no caller passes something else for one of the sources
-    sources: tuple[tuple[Param, Frame], ...] = ()
+    is_sure: bool  # else only if nothing else is seen to reach one of the sources
+    sources: tuple[Written, ...] = ()
 
 
 def _every(proofs: Iterable[Proof | None]) -> Proof | None:
@@ -112,7 +112,7 @@ class Signs:
 
     def _proof(self, term: Term, is_used: bool, depth: int) -> Proof | None:
         reads = self._reads.get(term, {})
-        sources = ((term, self._frame),) if isinstance(term, Param) else ()
+        sources = (Written(term, self._frame),) if isinstance(term, Param) else ()
         if self._is_shown(term, {name for name, is_before in reads.items() if is_before}):
             return Proof(True, sources)
         is_used = is_used or any(reads.values())
@@ -123,8 +123,12 @@ class Signs:
                 return Proof(True, sources)
             is_likely = self._is_shown(term, set(reads)) or self._is_likely(term, set(reads))
             return Proof(False, sources) if is_likely else None
-        made = self._made(term, is_used, depth)
-        return made or (Proof(True) if self._is_shown(term, set(reads)) else None)
+        if made := self._made(term, is_used, depth):
+            return made
+        if self._is_shown(term, set(reads)):
+            return Proof(True)
+        is_likely = term in self._launched and reads.keys() & _OF_WRAPPERS
+        return Proof(False, (Written(term, self._frame),)) if is_likely else None
 
     def _is_shown(self, term: Term, reads: set[str]) -> bool:
         """Whether these reads of it, or a test, leave no doubt that it has a torch `.device`."""
@@ -135,14 +139,14 @@ class Signs:
             return True
         if self._other_arrays:
             return "device" in reads and bool(reads & _OF_WRAPPERS)
-        is_array = reads & (_OF_WRAPPERS | _OF_ARRAYS) or _is_annotated(term)
+        is_array = reads & (_OF_WRAPPERS | _OF_ARRAYS) or is_annotated(term)
         return "device" in reads and bool(is_array or term in self._launched)
 
     def _is_likely(self, param: Param, reads: set[str]) -> bool:
         if param.kind in ("*", "**") or _is_type_tested(param, self._frame.scope):
             return False
         if evidence.annotation_words(param):
-            return _is_annotated(param)
+            return is_annotated(param)
         return bool(reads & _OF_WRAPPERS or (reads & _OF_ARRAYS and not self._other_arrays))
 
     def _is_copied(self, param: Param) -> bool:
@@ -181,13 +185,13 @@ class Signs:
             return Proof(True, self._beside(term, depth))
         return self._made(method, True, depth) if isinstance(method, Attr) else None
 
-    def _beside(self, call: Call, depth: int) -> tuple[tuple[Param, Frame], ...]:
+    def _beside(self, call: Call, depth: int) -> tuple[Written, ...]:
         """The parameter on whose device the call makes its tensor, which may be the host."""
         func = call.func
         like = func.base if isinstance(func, Attr) and func.name in _MAKERS else None
         like = call.args[0] if call.args and last_name(func).endswith("_like") else like
         if device := call.keywords.get("device"):
-            like = bare(device).base if isinstance(bare(device), Attr) else None  # type: ignore[attr-defined]
+            like = asked.base if isinstance(asked := bare(device), Attr) else None
         found = like and self.proof(like, True, depth)
         return found.sources if found else ()
 
@@ -237,7 +241,7 @@ def is_on_host(term: Term, path: Path) -> bool:
     return False
 
 
-def _is_annotated(term: Term) -> bool:
+def is_annotated(term: Term) -> bool:
     """As a tensor and nothing else, apart from None. `Storage.Tensor` is not told apart."""
     words = evidence.annotation_words(term) if isinstance(term, Param) else set()
     words -= {"torch", "nn", "None", "Optional", "Union"}

@@ -11,6 +11,7 @@ from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.ways import closure
 from devguard.linter.fix.signs import VIEWS, Proof, Signs, is_on_host, may_be_missing
 from devguard.linter.semantic import names
+from devguard.linter.semantic.values import Written
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import (
     Attr,
@@ -50,11 +51,18 @@ class Tensors:
         """Those whose device can be read just before the statement."""
         return filter(None, (self._proved(term, statement) for term in self._variables))
 
+    def given(self, param: Param) -> Tensor:
+        """What is known of an argument by the time of the launch."""
+        signs = self._signs(self._launch.call.statement)
+        proof = signs.proof(param) or Proof(False, (Written(param, self._frame),))
+        return Tensor(param.name, -1, proof, signs.has_read(param))
+
     def comes_from(self, param: Param) -> bool:
         """Whether the launch is given the argument, an item of it, or a tensor made beside it."""
         if param not in self._sources or is_on_host(param, self._launch.call.path):
             return False
-        return not self._may_be_another_array or self._is_torchs(param)
+        signs = self._signs(self._launch.call.statement)
+        return not self._may_be_another_array or bool(signs.proof(param))
 
     def change_in_a_loop(self) -> bool:
         """Whether its tensors are the items of a loop, and none is the same in every round."""
@@ -64,10 +72,6 @@ class Tensors:
             loop = loop.parent
         is_item = any(isinstance(each, Op) and each.name == terms.ITEM for each in related)
         return bool(is_item and loop and not any(self.at(loop)))
-
-    def _is_torchs(self, param: Param) -> bool:
-        statement = self._launch.call.statement
-        return bool(statement and self._signs(statement).proof(param))
 
     @cached_property
     def _sources(self) -> set[Term]:
@@ -80,8 +84,10 @@ class Tensors:
         found = [each for each in related if isinstance(each, Local | Param | Name)]
         scope = self._frame.scope
 
-        def rank(term: Term) -> tuple[bool, bool]:
-            return may_be_missing(term, scope, ()), not isinstance(bare(term), Param)
+        def rank(term: Term) -> tuple[bool, bool, int]:
+            source = bare(term)
+            position = scope.params.index(source) if source in scope.params else _bound_at(term)
+            return may_be_missing(term, scope, ()), not isinstance(source, Param), position
 
         return sorted((each for each in found if each.name.isidentifier()), key=rank)
 
@@ -91,7 +97,7 @@ class Tensors:
         frameworks, module = self._analysis.frameworks, self._frame.definition.module
         return any(module.mentions(each) for each in frameworks.words("array-packages"))
 
-    def _signs_at(self, statement: Statement) -> Signs:
+    def _signs_at(self, statement: Statement | None) -> Signs:
         arguments = frozenset(map(bare, self._launch.call.arguments))
         return Signs(self._analysis, self._frame, statement, arguments, self._may_be_another_array)
 
@@ -128,6 +134,8 @@ class Tensors:
         since, until = _bound_at(term), max(call.start, statement.start)
         if since > statement.start or term.name in frame.scope.declared:
             return False
+        if statement is call.statement and term in call.arguments:
+            since = statement.start  # the launch itself reads this value by this name
         each = call.statement
         while each := each and each.parent:  # a later round of a loop sees what this one binds
             if each.kind in ("For", "While") and each.start >= since:
