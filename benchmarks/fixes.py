@@ -7,8 +7,8 @@ The audit reads the result with `ast` alone, so that it shares no mistake with t
 
 import argparse
 import ast
-import difflib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -42,15 +42,23 @@ def report(root: Path, *command: str) -> list[dict[str, Any]]:
 
 
 def ruff(root: Path, files: list[Path]) -> Counter[tuple[str, str]]:
-    """Its default rules and its import order."""
-    found = report(root, "ruff", "check", "--extend-select", "I", *map(str, files)) if files else []
+    """Its default rules, its import order and its line length."""
+    command = ["ruff", "check", "--extend-select", "I,E501", *map(str, files)]
+    found = report(root, *command) if files else []
     return Counter((str(Path(f["filename"]).relative_to(root)), f["code"]) for f in found)
 
 
-def changed_lines(old: bytes, new: bytes) -> int:
-    """Added and removed, as `git diff --stat` counts them."""
-    changes = difflib.SequenceMatcher(None, old.splitlines(), new.splitlines(), False).get_opcodes()
-    return sum(b - a + d - c for kind, a, b, c, d in changes if kind != "equal")
+def changed_lines(old: Path, new: Path) -> int:
+    """Added and removed, without the copy of the guard."""
+    command = ["git", "diff", "--no-index", "--numstat", "--diff-filter=M", str(old), str(new)]
+    rows = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    return sum(int(count) for row in rows for count in row.split()[:2])
+
+
+def timed(root: Path, *command: str) -> tuple[list[dict[str, Any]], float]:
+    start = os.times()
+    found = report(root, *command)
+    return found, sum(os.times()[2:4]) - sum(start[2:4])
 
 
 class Unguard(ast.NodeTransformer):
@@ -99,9 +107,9 @@ def certain(node: ast.AST, guard: ast.With) -> Iterator[str]:
 def _settled_by(branch: ast.If) -> Iterator[str]:
     """`if x is None:` that leaves, or that gives `x` a value."""
     test = ast.unparse(branch.test)
-    if isinstance(branch.body[-1], ast.Return | ast.Raise | ast.Continue | ast.Break) or any(
-        f"{ast.unparse(each).partition(' = ')[0]} is None" == test for each in branch.body
-    ):
+    leaves = isinstance(branch.body[-1], ast.Return | ast.Raise | ast.Continue | ast.Break)
+    assigned = (ast.unparse(each).partition(" = ")[0] for each in branch.body)
+    if leaves or any(test == f"{name} is None" for name in assigned):
         yield f"unless {test}"
 
 
@@ -152,24 +160,25 @@ def measure(package: Path, root: Path, with_copy: bool) -> tuple[list[str], list
         vendor = [sys.executable, "-m", "devguard", "vendor", package.name]
         subprocess.run(vendor, cwd=root, check=True, capture_output=True)
     old = {path.relative_to(root): path.read_bytes() for path in root.rglob("*.py")}
-    before = report(root, "devguard", "check", package.name)
+    before, check_time = timed(root, "devguard", "check", package.name)
     lint = ruff(root, sorted({Path(each["filename"]) for each in before}))
-    after = report(root, "devguard", "check", "--fix", package.name)
+    after, fix_time = timed(root, "devguard", "check", "--fix", package.name)
     lint = ruff(root, sorted({Path(each["filename"]) for each in before})) - lint
     new = {path: data for path in old if (data := (root / path).read_bytes()) != old[path]}
     (root / "left.json").write_text(json.dumps(after, indent=1))
 
     found, left = (sum(each["code"] == "DG001" for each in every) for every in (before, after))
-    lines = sum(changed_lines(old[path], new[path]) for path in new)
+    lines = changed_lines(package, root / package.name)
     audits = [audit(path, old[path], new[path]) for path in sorted(new)]
     faults = [fault for _, faults in audits for fault in faults]
     sites = [Counter((f["filename"], f["code"]) for f in every) for every in (before, after)]
+    lint = Counter({key: n for key, n in lint.items() if with_copy or key[1] != "E501"})
     faults += [f"{path}: a new {code}" for path, code in (*lint, *(sites[1] - sites[0]))]
     faults += [f"{f['filename']}: a second run would fix more" for f in after if f["fixable"]]
     fixed = found - left
     row = [f"{found:,}", f"{fixed:,} ({fixed / max(found, 1):.1%})"]
     row += [f"{lines / max(len(before) - len(after), 1):.1f}", f"{sum(n for n, _ in audits):,}"]
-    return [*row, str(len(faults))], faults
+    return [*row, str(len(faults)), f"{fix_time / check_time:.1f}"], faults
 
 
 def main() -> None:
@@ -178,8 +187,9 @@ def main() -> None:
     parser.add_argument("--only", choices=["copy", "inline"])
     parser.add_argument("--keep", type=Path, help="a new folder for the fixed copies")
     args, faults = parser.parse_args(), list[str]()
-    print("| Library | Guard | DG001 | Fixed | Lines a finding | `with` guards | Audit |")
-    print("| --- | --- | --: | --: | --: | --: | --: |")
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # so that no worker's time is lost
+    print("| Library | Guard | DG001 | Fixed | Lines a finding | `with` guards | Faults | Time |")
+    print("| --- | --- | --: | --: | --: | --: | --: | --: |")
     with tempfile.TemporaryDirectory() as scratch:
         for library in args.libraries:
             folders = source(library).iterdir() if "==" in library else [Path(library)]

@@ -3,6 +3,7 @@
 import io
 import os
 from collections import defaultdict
+from functools import partial
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
@@ -80,11 +81,12 @@ class FileEditor:
     def _plan(self, finding: Finding, fix: Fix) -> _Plan:
         planner, context = Planner.of(self._analysis, finding, fix), self._context
         fits = planner.takes_decorator()
-        guard = fits and context.choice.best(self._module, fix.backends, is_decorator=True)
+        best = partial(context.choice.best, self._module, fix.backends)
+        guard = best(is_decorator=True) if fits else None
         if guard and planner.has_gpu_argument(self._callers):
             return _Plan(guard, planner.launch, [])
         blocks, obstacle = planner.blocks(self._callers)
-        guard = blocks and context.choice.best(self._module, fix.backends, is_decorator=False)
+        guard = best(is_decorator=False) if blocks else None
         if not guard:
             raise SourceError(obstacle or "no guard is at hand for its backend")
         wants_decorator = fits and not (context.fix_guard or context.has_ours(self._module.path))

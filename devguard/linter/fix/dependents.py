@@ -78,7 +78,9 @@ class Dependents:
         trace = analysis.flow.trace(frame)
         ends = {each.current.device for each in (*trace.run.returned, *trace.run.raised)}
         leaky = frame.scope.withs if ends - {Ambient(frame.definition.id)} else []
-        if any(start <= each.start < end for each in (*trace.switches, *leaky)):
+        if any(
+            start <= at < end for at in [c.start for c in trace.switches] + [w.start for w in leaky]
+        ):
             return True  # leaving the guard would undo that switch
         others = [each for each in analysis.launches(frame) if start <= each.call.start < end]
         if not all(each == launch or self._shares_device(each, launch) for each in others):

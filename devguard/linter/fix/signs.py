@@ -127,7 +127,7 @@ class Signs:
             return made
         if self._is_shown(term, set(reads)):
             return Proof(True)
-        is_likely = term in self._launched and reads.keys() & _OF_WRAPPERS
+        is_likely = term in self._launched and not _OF_WRAPPERS.isdisjoint(reads)
         return Proof(False, (Written(term, self._frame),)) if is_likely else None
 
     def _is_shown(self, term: Term, reads: set[str]) -> bool:
