@@ -70,6 +70,20 @@ def test_a_function_that_a_decorator_would_change_gets_a_with(library, source):
     assert "with device_context(" in fixed
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(named):\n    bump[(1,)](**named)\n",
+        "def f(named):\n    bump[(1,)](named['x'])\n",
+        "def f(named: dict[int, torch.Tensor]):\n    bump[(1,)](named[0])\n",
+        "def f(layer):\n    bump[(1,)](layer.weight)\n",
+        "def f(layer):\n    bump[(1,)](buffer_of(layer))\n",
+    ],
+)
+def test_no_decorator_for_what_it_does_not_look_into(library, source):
+    assert library(source) == KERNEL + source
+
+
 def test_no_decorator_where_it_would_find_no_tensor(library, project):
     source = """
         class Strided:

@@ -82,8 +82,8 @@ class Callers:
                 yield WRAPPER
             case Written(Const() as term):
                 yield NONE if term is terms.NONE else NUMBER
-            case Written(Items()):
-                yield HOLDER
+            case Written(Items(kind)):
+                yield HOLDER if kind in ("list", "tuple") else WRAPPER
             case Written(Param() as term, home):
                 param = bare_param(value)
                 found = self._passed(Written(param, home), depth - 1)

@@ -1,6 +1,6 @@
 """Finds the variables that hold one of a launch's tensors, and proves that they are tensors."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -24,12 +24,14 @@ from devguard.linter.syntax.terms import (
     Name,
     Op,
     Param,
+    Scope,
     Statement,
     Term,
     bare,
     last_name,
 )
 
+_CLOSED = frozenset(("dict", "Dict", "Mapping", "TensorDescriptor"))
 _HOLDERS = frozenset(("dict", "tuple", "list", "TensorDescriptor", "from_tensor", "reinterpret"))
 
 
@@ -58,30 +60,35 @@ class Tensors:
         return Tensor(param.name, -1, proof, signs.has_read(param))
 
     def comes_from(self, param: Param) -> bool:
-        """Whether the launch is given the argument, an item of it, or a tensor made beside it."""
-        if param not in self._sources or is_on_host(param, self._launch.call.path):
+        """Whether `@guarded` can find the launch's device in the argument, or in an item of it."""
+        call, scope = self._launch.call, self._frame.scope
+        if param not in self._sources or is_on_host(param, call.path) or _is_closed(param, scope):
             return False
-        signs = self._signs(self._launch.call.statement)
-        return not self._may_be_another_array or bool(signs.proof(param))
+        if self._signs(call.statement).proof(param):
+            return True
+        is_given = param in self._beside or evidence.is_tensor(param, scope)
+        return is_given and not self._may_be_another_array
 
     def change_in_a_loop(self) -> bool:
         """Whether its tensors are the items of a loop, and none is the same in every round."""
-        related = _related(self._launch.call, _same_device)
         loop = self._launch.call.statement
         while loop and loop.kind != "For":
             loop = loop.parent
-        is_item = any(isinstance(each, Op) and each.name == terms.ITEM for each in related)
+        is_item = any(isinstance(each, Op) and each.name == terms.ITEM for each in self._beside)
         return bool(is_item and loop and not any(self.at(loop)))
 
     @cached_property
     def _sources(self) -> set[Term]:
-        return set(_related(self._launch.call, _placed_by))
+        return set(closure(self._launch.call.arguments, _placed_by))
+
+    @cached_property
+    def _beside(self) -> list[Term]:
+        return closure(self._launch.call.arguments, _same_device)
 
     @cached_property
     def _variables(self) -> list[Local | Param | Name]:
         """Inputs come before what is made from them, and values tested for None come last."""
-        related = _related(self._launch.call, _same_device)
-        found = [each for each in related if isinstance(each, Local | Param | Name)]
+        found = [each for each in self._beside if isinstance(each, Local | Param | Name)]
         scope = self._frame.scope
 
         def rank(term: Term) -> tuple[bool, bool, int]:
@@ -149,9 +156,16 @@ def _bound_at(term: Term) -> int:
     return term.at if isinstance(term, Local) else -1
 
 
-def _related(call: Call, step: Callable[[Term], Iterable[Term]]) -> list[Term]:
-    found: list[Term] = closure(list(call.arguments), step)
-    return found
+def _is_closed(param: Param, scope: Scope) -> bool:
+    """A mapping or a descriptor, into which `@guarded` does not look."""
+    return param.kind != "**" and (
+        not _CLOSED.isdisjoint(evidence.annotation_words(param))
+        or any(
+            (isinstance(user, Call) and term in user.spread)
+            or (isinstance(user, Index) and isinstance(getattr(user.key, "value", None), str))
+            for user, term in evidence.direct_uses(param, scope)
+        )
+    )
 
 
 def _same_device(term: Term) -> Iterator[Term]:
