@@ -24,6 +24,13 @@ def _comma_list(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
+def _pairs(text: str) -> list[tuple[str, str]]:
+    parts = [each.rpartition(":") for each in _comma_list(text)]
+    if not all(pattern for pattern, _, _ in parts):
+        raise argparse.ArgumentTypeError("expected GLOB:CODE")
+    return [(pattern, code) for pattern, _, code in parts]
+
+
 def _add_file_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]) -> None:
     add, either = parser.add_argument, argparse.BooleanOptionalAction
     add("paths", nargs="*", metavar="PATH", help="files or folders (default: .); - for stdin")
@@ -34,7 +41,14 @@ def _add_file_options(parser: argparse.ArgumentParser, formats: tuple[str, ...])
         add(flag, action="extend", type=_comma_list, metavar="GLOB", help=what)
     add("--force-exclude", action=either, help="apply excludes to named files too")
     add("--respect-gitignore", action=either, help="skip what git ignores (default)")
-    add("--config", metavar="FILE", help="use this pyproject.toml for every file")
+    for flag, metavar, what in (
+        ("--guards", "NAME", "dotted names that select the device"),
+        ("--launchers", "NAME", "dotted names that launch on the current device"),
+        ("--device-set-by-caller", "GLOB", "files that run with one GPU for each process"),
+    ):
+        add(flag, action="extend", type=_comma_list, metavar=metavar, help=what)
+    what = "a TOML file to use for every file, or one setting"
+    add("--config", action="append", default=[], metavar="FILE|KEY=VALUE", help=what)
     add("--isolated", action="store_true", help="ignore all config files")
     add("-n", "--no-cache", action="store_true", help="neither read nor write the cache")
     add("--cache-dir", metavar="FOLDER", help="default: devguard in the user's cache folder")
@@ -57,6 +71,9 @@ def _parser() -> argparse.ArgumentParser:
     lists = {"--select": "run only", "--extend-select": "also run", "--ignore": "do not run"}
     for flag, what in lists.items():
         add(flag, action="extend", type=_comma_list, metavar="CODE", help=f"{what} these rules")
+    what = "do not run this rule in these files"
+    add("--per-file-ignores", action="extend", type=_pairs, metavar="GLOB:CODE", help=what)
+    add("--fix-guard", metavar="NAME", help="the guard that fixes write")
     add("--statistics", action="store_true", help="count findings by rule and by entry point")
     add("--baseline", metavar="FILE", help="report only findings that are not in this file")
     add("--no-baseline", action="store_true", help="report the baselined findings too")

@@ -5,11 +5,10 @@ import sys
 from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from devguard.linter.driver.baseline import DEFAULT_NAME, Baseline
 from devguard.linter.driver.cache import default_folder
-from devguard.linter.driver.config import Config, Configs, check_codes
+from devguard.linter.driver.config import KEYS, Config, Configs
 from devguard.linter.driver.job import Job
 from devguard.linter.driver.workspace import Workspace
 from devguard.linter.errors import DevguardError
@@ -17,29 +16,20 @@ from devguard.linter.findings import RULES, Problem
 from devguard.linter.report import machine, terminal, text
 from devguard.linter.report.safe import shown_path
 
-_OVERRIDES = (
-    *("select", "extend_select", "ignore", "exclude", "extend_exclude"),
-    *("force_exclude", "respect_gitignore", "strict"),
-)
 _STALE_SHOWN = 20
 
 
-def _flags(args: Namespace) -> dict[str, Any]:
-    given = {name: getattr(args, name, None) for name in _OVERRIDES}
-    flags: dict[str, Any] = {
-        k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None
-    }
-    for name in ("select", "extend_select", "ignore"):
-        check_codes(flags.get(name, ()), "--" + name.replace("_", "-"))
-    for name in flags.keys() & {"exclude", "extend_exclude"}:  # these start from here, as in ruff
-        flags[name] += tuple(os.path.abspath(p) + end for p in flags[name] for end in ("", "/*"))
-    return flags
+def _configs(args: Namespace) -> Configs:
+    flags = {name: value for name in KEYS if (value := getattr(args, name, None)) is not None}
+    if pairs := flags.get("per_file_ignores"):
+        flags["per_file_ignores"] = {p: [c for q, c in pairs if q == p] for p, _ in pairs}
+    return Configs(flags, args.config, args.isolated)
 
 
 def _job(args: Namespace) -> Job:
     cache = None if args.no_cache else Path(args.cache_dir or default_folder())
     bar = terminal.ProgressBar(sys.stderr.isatty() and not getattr(args, "quiet", False))
-    configs = Configs(_flags(args), args.config, args.isolated)
+    configs = _configs(args)
     workspace = Workspace(configs, cache, bar.update, bool(os.environ.get("DEVGUARD_REFERENCE")))
     if "-" in args.paths or args.stdin_filename:
         if set(args.paths) - {"-"}:

@@ -5,13 +5,10 @@ import re
 from contextlib import suppress
 from glob import escape, iglob
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from devguard.linter.driver.config import Configs
+from devguard.linter.driver.ignored import ignored_below
 from devguard.linter.findings import Problem
-
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
 
 _TOOL_FOLDERS = {
     *(".bzr", ".direnv", ".eggs", ".git", ".hg", ".ipynb_checkpoints", ".mypy_cache", ".nox"),
@@ -21,8 +18,6 @@ _TOOL_FOLDERS = {
 }
 _FILES_SAMPLED = 200
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
-# Each .gitignore's folder and patterns, nearest first.
-Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
 
 
 def ancestors(folder: str) -> list[str]:
@@ -38,7 +33,7 @@ class Files:
         self.problems: list[Problem] = []
         self._configs = configs
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
-        self._ignores: dict[str, Ignores] = {}
+        self._ignored: dict[str, frozenset[str]] = {}
         self._namespaces: dict[str, bool] = {}
         self._tops: dict[str, str | None] = {}
 
@@ -81,27 +76,22 @@ class Files:
             except OSError as error:
                 entries = []
                 self.problems.append(Problem(folder, f"cannot read: {error.strerror}"))
-            ignores = self._ignores_in(folder)
+            ignored = self._ignored_in(folder)
             for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    if not _is_tool_folder(entry) and not _ignored(entry.path + "/", ignores):
-                        folders.append(entry.path)
-                elif _is_python(entry) and not _ignored(entry.path, ignores):
-                    files.append(entry.path)
+                is_folder = entry.is_dir(follow_symlinks=False)
+                is_wanted = not _is_tool_folder(entry) if is_folder else _is_python(entry)
+                if is_wanted and not (
+                    entry.path in ignored and self._configs.of(folder).respect_gitignore
+                ):
+                    (folders if is_folder else files).append(entry.path)
         return self._listings[folder]
 
-    def _ignores_in(self, folder: str) -> Ignores:
-        if folder not in self._ignores:
-            parent = os.path.dirname(folder)
-            is_top = parent == folder or os.path.exists(os.path.join(folder, ".git"))
-            outer = () if is_top else self._ignores_in(parent)
-            if _ignored(folder + "/", outer):
-                outer = ()  # only reached when named, and then its files are wanted
-            for name in (".git/info/exclude",) * is_top + (".gitignore",):
-                with suppress(OSError), open(os.path.join(folder, name), "rb") as file:
-                    outer = (*_patterns(folder, file.read()), *outer)
-            self._ignores[folder] = outer if self._configs.of(folder).respect_gitignore else ()
-        return self._ignores[folder]
+    def _ignored_in(self, folder: str) -> frozenset[str]:
+        """One answer serves the folders below, down to the next repository."""
+        outer = self._ignored.get(os.path.dirname(folder))
+        if outer is None or _is_repository(folder):
+            outer = ignored_below(folder) if any(map(_is_repository, ancestors(folder))) else None
+        return self._ignored.setdefault(folder, outer or frozenset())
 
     def top(self, folder: str) -> str | None:
         """The outermost package round the folder, or None if it just holds scripts."""
@@ -146,6 +136,10 @@ def _is_project(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, mark)) for mark in marks)
 
 
+def _is_repository(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, ".git"))
+
+
 def _has_init(folder: str) -> bool:
     return os.path.isfile(os.path.join(folder, "__init__.py"))
 
@@ -176,21 +170,4 @@ def _holds(pattern: re.Pattern[bytes], path: str) -> bool:
     with suppress(OSError), open(path, "rb") as file:
         head = file.read(8192)
         return any(head.rfind(b"\n", 0, m.start()) + 1 == m.start() for m in pattern.finditer(head))
-    return False
-
-
-def _patterns(folder: str, data: bytes) -> Ignores:
-    lines = data.decode("utf-8-sig", "surrogateescape").splitlines()
-    if not any(line.strip() and not line.startswith("#") for line in lines):
-        return ()
-    from pathspec import GitIgnoreSpec
-
-    return ((folder, GitIgnoreSpec.from_lines(lines)),)
-
-
-def _ignored(path: str, ignores: Ignores) -> bool:
-    for folder, patterns in ignores:
-        verdict = patterns.check_file(path[len(folder) + 1 :]).include
-        if verdict is not None:
-            return verdict
     return False

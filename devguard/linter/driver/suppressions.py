@@ -5,7 +5,15 @@ from collections.abc import Iterator
 
 from devguard.linter.findings import RULES, Finding, FunctionId, Span
 
-_COMMENT = re.compile(r"#\s*devguard:\s*ignore\b(?:\s*\[([^\]]*)\])?")
+_NAMES = "|".join(rule.name for rule in RULES.values())
+_CODE_NEXT = rf"[^\w#]*(?i:DG?\W?\d|0\d\d|{_NAMES})"
+_LISTED = r"\s*\[(?P<codes>[\s,]*[^\s,\]][^\]]*)\]"
+_BARE = rf"(?=[:,.;]?(?:\s|#|$))(?![:\s]*\[|{_CODE_NEXT})"  # a reason may follow, but not a code
+COMMENT = re.compile(rf"#\s*devguard:\s*ignore(?:{_LISTED}|{_BARE})")
+_ATTEMPT = re.compile(
+    rf"#\s*devguard(?:\s*:\s*(?i:ign|noqa|disable)|(?:\s*:|\W+ignore\b)\s*[\w-]*{_CODE_NEXT})"
+)
+_MALFORMED = "this comment is malformed, so it silences nothing"
 _EVERY_CODE = "*"
 
 
@@ -14,10 +22,13 @@ class Suppressions:
         self._file = FunctionId(path, 0, 0, "")
         self._rows: dict[int, tuple[Span, list[str]]] = {}
         self._used: set[tuple[int, str]] = set()
+        self._malformed: list[Span] = []
         for span, text in comments:
-            if found := _COMMENT.search(text):
-                codes = re.findall(r"[^\s,]+", found[1]) if found[1] is not None else [_EVERY_CODE]
+            if found := COMMENT.search(text):
+                codes = re.findall(r"[^\s,]+", found["codes"] or _EVERY_CODE)
                 self._rows[span.row] = span._replace(column=span.column + found.start()), codes
+            elif found := _ATTEMPT.search(text):
+                self._malformed.append(span._replace(column=span.column + found.start()))
 
     def silences(self, code: str, span: Span) -> bool:
         """A formatter may move the comment to any line of a long call."""
@@ -30,6 +41,9 @@ class Suppressions:
 
     def unused(self, enabled: set[str]) -> Iterator[Finding]:
         """Call this last. A code that is switched off is given the benefit of the doubt."""
+        for span in self._malformed:
+            form = "write it as `# devguard: ignore[CODE] reason`"
+            yield Finding("DG008", self._file, span, _MALFORMED, form, "malformed")
         for row, (span, codes) in self._rows.items():
             checked = [c for c in codes if c in enabled or c not in RULES]
             idle = [c for c in checked if (row, c) not in self._used and c != "DG008"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from devguard.linter.syntax.source import WORD, Source
 
-SUPPRESSION = "devguard:"
+SUPPRESSION = "devguard"
 _GAP = r"(?:[\s\\]|#[^\n]*\n)*"
 _ATTRIBUTE = re.compile(r"\.[\s\\]*(\w+)")
 _IMPORTED = re.compile(r"import\b(?:[ \t\\\n]*\((?:[^)#]+|#.*\n)*|(?:.*\\\n)*.*)")
