@@ -77,7 +77,9 @@ def run(suite, checkout, out, options, more):
     if options.mode != "plain":
         command.append(f"--devguard-report={out / 'report.json'}")
     with (out / "output.txt").open("w") as output:
-        subprocess.run(command, cwd=checkout, env=environment, stdout=output, stderr=output)
+        done = subprocess.run(command, cwd=checkout, env=environment, stdout=output, stderr=output)
+    if done.returncode not in (0, 1):
+        sys.exit(f"pytest stopped early, with status {done.returncode}: see {output.name}")
 
 
 def summarise(out):
@@ -92,8 +94,6 @@ def summarise(out):
     for (outcome, why), count in troubles.most_common():
         print(f"{count:5} {outcome}: {why}")
     if (report := out / "report.json").exists():
-        if not report.stat().st_size:
-            sys.exit(f"pytest died before its last test: see {out / 'output.txt'}")
         sites = json.loads(report.read_text())["sites"]
         print("sites:", dict(Counter(map(verdict, sites))))
 

@@ -50,7 +50,7 @@ def pytest_configure():
 def log(test, outcome, why, seconds):
     if "PYTEST_XDIST_WORKER" not in os.environ:
         with open(os.environ["SANITIZER_LOG"], "a") as file:
-            print(json.dumps([test, outcome, why, seconds]), file=file)
+            file.write(json.dumps([test, outcome, why, seconds]) + "\n")  # tests mock `print`
 
 
 def reason(report):
