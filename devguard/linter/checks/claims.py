@@ -12,6 +12,8 @@ from devguard.linter.semantic.values import Frame, Written
 from devguard.linter.syntax import search
 from devguard.linter.syntax.terms import Call, Store, With
 
+Pick = Callable[[Module, Frameworks, list[int]], list[int]]
+
 
 class Claim(NamedTuple):
     """With `needs`, it is a finding only if some way into the checked function leaves one unmet."""
@@ -35,13 +37,37 @@ class Trigger(NamedTuple):
     words: tuple[str, ...] = ()  # attributes, or what is imported
     shape: Callable[[str], Iterator[int]] | None = None
     beside: tuple[str, ...] = ()  # the file must also have one of these pieces of text
-    pick: Callable[[Module, Frameworks, list[int]], list[int]] | None = None  # a closer look
+    pick: Pick | None = None  # a closer look
+
+    @staticmethod
+    def also(*words: str) -> Pick:
+        """Keeps the units that have one of these words too."""
+        return lambda module, _, units: [
+            unit for unit in units if any(unit in module.mentions(word) for word in words)
+        ]
+
+    @staticmethod
+    def with_members(name: str) -> Pick:
+        """Adds this method of each class that was found."""
+        return lambda module, _, units: [
+            *units,
+            *(
+                n
+                for n, each in enumerate(module.units)
+                if each.name == name and each.owner in units
+            ),
+        ]
 
     def _words(self, text: str, frameworks: Frameworks, known: set[str]) -> set[str]:
         """A common word such as `compile` counts only in a file that also names its package."""
         gated = frameworks.gated_words(*self.roles)
         present = {word for word in gated if word in text} if "*" in known else known & gated.keys()
-        found = {word for word in present if any(package in text for package in gated[word])}
+        found = {
+            word
+            for word in present
+            for package, module in gated[word]
+            if package in text and (not module or module in known)
+        }
         if "launchers" in self.roles:  # the project may define these itself
             found.update(word for word in frameworks.configured_words if word in text)
         return found | known.intersection(self.words)

@@ -71,7 +71,14 @@ def _may_outlive(module: Module, unit: Unit, roots: set[str]) -> bool:
     return has_default or WORD.findall(code).count("def") > 1 or not roots.isdisjoint(first)
 
 
-TRIGGERS = (Trigger(("loaders", "compiled-kernels"), ("run",), search.placements, pick=_may_cache),)
+TRIGGERS = (
+    Trigger(
+        ("loaders", "compiled-kernels", "device-queries"),
+        ("run",),
+        search.placements,
+        pick=_may_cache,
+    ),
+)
 
 
 def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:

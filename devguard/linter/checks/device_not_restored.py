@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from devguard.linter.checks.claims import Claim, Trigger, finding
 from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis
+from devguard.linter.devices.contexts import subject
 from devguard.linter.devices.flow import Run
 from devguard.linter.devices.model import Of, is_given
 from devguard.linter.devices.placement import devices_of
@@ -14,6 +15,7 @@ from devguard.linter.semantic.values import Derived, Frame, Instance, Written, n
 from devguard.linter.syntax.terms import Attr, Call, Param, Term, bare, last_name, spelling
 
 TRIGGERS = (Trigger(roles=("set-device", "set-stream", "push-device")),)
+_THREADS = frozenset(("thread-starters", "thread-pools", "pool-methods"))
 RUNS_ON_SETTERS = True  # also where one of the project's own setters is called
 
 
@@ -84,7 +86,7 @@ def _is_handed_back(analysis: Analysis, first: Written, last: Written) -> bool:
 
 def _argument(switch: Written) -> Term:
     assert isinstance(switch.term, Call)
-    return switch.term.arguments[0]
+    return subject(switch.term)
 
 
 def _saves(analysis: Analysis, frame: Frame, what: str) -> bool:
@@ -124,7 +126,8 @@ def _read_from_a_tensor(term: Term) -> str:
     term = bare(term.func if isinstance(term, Call) else term)
     if not isinstance(term, Attr):
         return ""
-    is_index = term.name == "get_device" or (term.name, last_name(term.base)) == ("index", "device")
+    is_index = term.name in ("index", "id") and last_name(term.base) == "device"
+    is_index |= term.name == "get_device"
     return "index" if is_index else "device" * (term.name == "device")
 
 
@@ -138,7 +141,7 @@ def _starts_a_thread(analysis: Analysis, frame: Frame) -> bool:
     """A new thread's device is its own to choose."""
     uses = Follower(analysis.evaluator, frozenset([frame.definition.module.path])).uses(frame)
     return any(
-        "threads" in analysis.evaluator.roles(use.site.func, use.frame)
+        analysis.evaluator.roles(use.site.func, use.frame) & _THREADS
         for use in uses
         if isinstance(use, Use) and use.kind == "entry" and isinstance(use.site, Call)
     )

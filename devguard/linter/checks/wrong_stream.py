@@ -4,20 +4,40 @@ from collections.abc import Iterator
 
 from devguard.linter.checks import unguarded_launch
 from devguard.linter.checks.claims import Claim, Trigger, finding
+from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis, Launch
-from devguard.linter.devices.model import Ambient, Need, is_given
+from devguard.linter.devices.model import FIRST_CAPTURE, Ambient, Need, Of, is_given, tensors_of
 from devguard.linter.devices.streams import Stream
 from devguard.linter.findings import Finding
 from devguard.linter.semantic.values import Frame, Written
-from devguard.linter.syntax.terms import Call, last_name, walk
+from devguard.linter.syntax.terms import (
+    NONE,
+    Call,
+    Param,
+    Statement,
+    Term,
+    bare,
+    last_name,
+    spelling,
+    walk,
+)
 
-TRIGGERS = (*unguarded_launch.TRIGGERS, Trigger(roles=("current-stream", "default-stream")))
+TRIGGERS = (
+    *unguarded_launch.TRIGGERS,
+    Trigger(roles=("graph-captures",), pick=Trigger.also("with")),
+    Trigger(roles=("current-stream", "default-stream")),
+)
 _DEPTH = 4
+_HELP = "use the stream from `torch.cuda.current_stream(tensor.device)`"
 
 
 def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
     for launch in _launches(analysis, frame, _DEPTH):
         streams = [each for each in analysis.streams(launch) if each.kind != "none"]
+        if launch.frame is frame and _is_off_torchs_stream(analysis, launch, streams):
+            text = "its own library's stream, but works on torch's memory"
+            yield Claim(_finding(launch, Written(*launch[:2]), text))
+            continue
         for stream in streams:
             if stream.kind == "null" and len(streams) == 1:
                 yield Claim(_finding(launch, Written(*launch[:2]), "the null stream"))
@@ -28,6 +48,68 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
             # A stream that was read in some other call and kept is DG006's concern.
             elif stream.kind == "current" and stream.read and stream.read.frame.root is frame:
                 yield from _of_another_device(analysis, launch, stream, stream.read)
+    for step in frame.scope.withs if frame.scope.kind == "def" else ():
+        if isinstance(call := bare(step.context), Call):
+            yield from _of_block(analysis, call, frame)
+
+
+def _of_block(analysis: Analysis, call: Call, frame: Frame) -> Iterator[Claim]:
+    """These contexts put all that their block does on the wrong stream."""
+    roles, name = ("stream-guards", "graph-captures"), spelling(call.func)
+    if last_name(call.func) not in analysis.frameworks.words(*roles) or not call.arguments:
+        return
+    if "stream-guards" in (found := analysis.evaluator.roles(call.func, frame)):
+        first, *others = [*analysis.flow.streams.of(call.arguments[0], frame)] or [None]
+        if first and first.kind == "default" and first.read and not others:
+            assert isinstance(first.read.term, Call)
+            message = "this block runs on the default stream, not on the caller's"
+            blamed = finding("DG005", first.read.frame, first.read.term, message, _HELP, name)
+            yield from [Claim(blamed._replace(needs_two_gpus=False))] * (not _is_ordered(frame))
+    elif "graph-captures" in found and call.keywords.get("stream", NONE) is NONE:
+        inner = [c for c in frame.scope.calls if call.statement in _enclosing(c) and c is not call]
+        if call.args[2:] or call.spread or any(e.call in inner for e in analysis.launches(frame)):
+            return  # a launch there is DG002
+        used = analysis.whole([Written(t, frame) for each in inner for t in each.parts()])
+        tensors = tensors_of([*used, analysis.given(frame)])
+        message = f"`{name}` captures on one stream for the whole process, of the first GPU used"
+        help = "pass `stream=torch.cuda.Stream(device)`"
+        if any(isinstance(device, Of) for each in tensors for device in each):
+            blamed = finding("DG005", frame, call, message, help, name)
+            yield Claim(blamed, (Need(tensors, FIRST_CAPTURE),))
+
+
+def _enclosing(call: Call) -> Iterator[Statement]:
+    statement = call.statement
+    while statement:
+        yield statement
+        statement = statement.parent
+
+
+def _is_off_torchs_stream(analysis: Analysis, launch: Launch, streams: list[Stream]) -> bool:
+    """CuPy and Numba have a current stream of their own, until they are handed torch's."""
+    (call, frame, launcher), words = launch, analysis.frameworks.words
+    if launcher.maker.partition(".")[0] not in words("array-packages"):
+        return False
+    bridges = (t for word in words("stream-bridges") for t in frame.scope.named.get(word, ()))
+    if analysis.stream_argument(launch) or any(bridges) or _is_ordered(frame, "synchronize"):
+        return False
+    calls = [each for each in walk(*call.arguments) if isinstance(each, Call)]
+    if streams and any(last_name(each.func) in words("pointers") for each in calls):
+        return True
+    views = [each for each in calls if last_name(each.func) in words("torch-views") and each.args]
+    return any(
+        "torch-views" in analysis.evaluator.roles(each.func, frame)
+        and any(_is_torchs(analysis, part, frame) for part in walk(each.args[0]))
+        for each in views
+    )
+
+
+def _is_torchs(analysis: Analysis, term: Term, frame: Frame) -> bool:
+    if isinstance(term, Param):
+        return evidence.is_tensor(term, frame.scope) and bool(
+            frame.definition.module.mentions("torch")
+        )
+    return isinstance(term, Call) and "allocators" in analysis.evaluator.roles(term.func, frame)
 
 
 def _launches(analysis: Analysis, frame: Frame, depth: int) -> Iterator[Launch]:
@@ -57,8 +139,9 @@ def _passes_one(analysis: Analysis, call: Call, frame: Frame) -> bool:
     return any(stream.read for each in suspects for stream in analysis.flow.streams.of(each, frame))
 
 
-def _is_ordered(frame: Frame) -> bool:
-    return any(last_name(call.func) in ("wait_stream", "wait_event") for call in frame.scope.calls)
+def _is_ordered(frame: Frame, *more: str) -> bool:
+    waits = ("wait_stream", "wait_event", *more)
+    return any(last_name(call.func) in waits for call in frame.scope.calls)
 
 
 def _of_another_device(
@@ -77,8 +160,7 @@ def _of_another_device(
 def _finding(launch: Launch, where: Written, stream: str) -> Finding:
     assert isinstance(where.term, Call)
     kernel = launch.launcher.kernel
-    help = "use the stream from `torch.cuda.current_stream(tensor.device)`"
     found = finding(
-        "DG005", where.frame, where.term, f"`{kernel}` is launched on {stream}", help, kernel
+        "DG005", where.frame, where.term, f"`{kernel}` is launched on {stream}", _HELP, kernel
     )
     return found._replace(needs_two_gpus=False)

@@ -14,6 +14,7 @@ from devguard.linter.devices.model import (
     HOST,
     Ambient,
     Apart,
+    Cause,
     Devices,
     Launcher,
     Need,
@@ -27,8 +28,7 @@ from devguard.linter.devices.state import Current, Situation, State, joined
 from devguard.linter.devices.streams import Stream
 from devguard.linter.semantic.evaluator import Budget, Evaluator, Reach
 from devguard.linter.semantic.package import Package
-from devguard.linter.semantic.values import Derived, Frame, Function, Written
-from devguard.linter.syntax import units
+from devguard.linter.semantic.values import Frame, Written
 from devguard.linter.syntax.terms import (
     Attr,
     Call,
@@ -191,26 +191,13 @@ class Analysis:
         found: set[Term] = {
             t for t in options if isinstance(t, Param) and not evidence.is_tensor(t, scope)
         }
-        for kernel in self._bodies(bare(call.func), launch.frame):
-            module, unit = kernel.definition.module, kernel.definition.unit
-            whole = units.read_unit(module.source, module.units[unit], lambda _: False)
-            for body in (each for each in whole if each.start == kernel.definition.scope.start):
-                scalars = evidence.scalars_of_kernel(body)
-                given = {
-                    p.name: t for p, t in zip(body.params, _until_star(call.args), strict=False)
-                }
-                given |= call.keywords
-                found |= {given[p.name] for p in scalars if p.name in given}
+        for body in (
+            self.finder.bodies(call.func, launch.frame) if launch.launcher.is_on_grid else ()
+        ):
+            given = {p.name: t for p, t in zip(body.params, _until_star(call.args), strict=False)}
+            given |= call.keywords
+            found |= {given[p.name] for p in evidence.scalars_of_kernel(body) if p.name in given}
         return found
-
-    def _bodies(self, term: Term, frame: Frame, depth: int = 6) -> Iterator[Function]:
-        for value in self.evaluator.values(term, frame) if depth else ():
-            if isinstance(value, Function):
-                yield value
-            elif isinstance(value, Derived) and isinstance(value.term, Index):
-                yield from self._bodies(value.term.base, value.frame, depth - 1)
-            elif isinstance(value, Derived) and isinstance(value.term, Call) and value.term.args:
-                yield from self._bodies(value.term.args[0], value.frame, depth - 1)
 
     def tensors(self, launch: Launch) -> frozenset[Devices]:
         return tensors_of([devices_of(each) for each in self.arguments(launch)])
@@ -218,14 +205,36 @@ class Analysis:
     def needs(self, launch: Launch) -> list[Need]:
         """One for each situation that the launch may run in, met or not."""
         tensors = self.tensors(launch)
+        if self._switches_itself(launch):
+            own = frozenset([Of(launch.frame.definition.id, "")])
+            return [Need(frozenset([own]), *own, Cause("the kernel itself"))]  # type: ignore[arg-type]
         currents = dict.fromkeys(each.current[:3] for each in self.state(launch))
         return [
             Need(frozenset([frozenset([device])]) if among in tensors else tensors, device, cause)
             for device, cause, among in currents
         ]
 
+    def _switches_itself(self, launch: Launch) -> bool:
+        """It needs a tensor for that. A pointer has no device."""
+        words, arguments = self.frameworks.words("pointers"), launch.call.arguments
+        parts = (bare(part) for each in arguments for part in _spread(each))
+        pointers = [isinstance(each, Call) and last_name(each.func) in words for each in parts]
+        others = zip(pointers, self.arguments(launch), strict=True)
+        has_tensor = any(spots for is_pointer, spots in others if not is_pointer)
+        return launch.launcher.switches and (has_tensor or not any(pointers))
+
     def is_met(self, need: Need, frame: Frame) -> bool:
         return is_met(need, self.apart(frame) if isinstance(need.current, Of) else frozenset())
+
+    def given(self, frame: Frame) -> Devices:
+        """The device of the first parameter that is seen to be a tensor or a device, if one is."""
+        scope, is_method = frame.scope, frame.definition.owner is not None
+        for param in scope.params[
+            is_method and not frame.definition.is_decorated("staticmethod") :
+        ]:
+            if evidence.is_tensor(param, scope) or evidence.is_device(param, scope):
+                return frozenset([Of(frame.definition.id, param.name)])
+        return frozenset()
 
     def apart(self, frame: Frame) -> Apart:
         """A function's parameters share a device, unless it moves a tensor between two of them."""
@@ -257,13 +266,25 @@ class Analysis:
 
     def stream_argument(self, launch: Launch) -> Term | None:
         """A negative position counts from the end, since sizes before it are often spread."""
-        call, position = launch.call, self.frameworks.stream_argument(launch.launcher.maker)
+        call, maker, func = launch.call, launch.launcher.maker, bare(launch.call.func)
         if named := call.keywords.get("stream") or call.keywords.get("hStream"):
             return named
+        index = self.frameworks.look_up("stream-index", maker)
+        if index and isinstance(func, Index) and isinstance(key := bare(func.key), Items):
+            return next(iter(key.items[index:]), None)
+        position = self.frameworks.look_up("stream-argument", maker)
+        if position == "any":
+            parts = (part for each in call.arguments for part in _spread(each))
+            return next((each for each in parts if self._is_stream(each, launch.frame)), None)
         if position is None or not -len(call.arguments) <= position < len(call.args):
             return None
         passed = call.args[:position] if position >= 0 else call.arguments[position:]
         return None if any(map(is_starred, passed)) else call.arguments[position]
+
+    def _is_stream(self, term: Term, frame: Frame) -> bool:
+        if any(spot.made for spot in self.nearby.tensor(term, frame)):
+            return False
+        return any(each.read for each in self.flow.streams.of(term, frame))
 
     def streams(self, launch: Launch) -> list[Stream]:
         """The stream that the launch names, or else those that have been entered."""

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis
-from devguard.linter.devices.model import CURRENT, HOST, Devices, Of
+from devguard.linter.devices.model import CURRENT, HOST, Ambient, Devices, Of
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.semantic.evaluator import Evaluator, bare_param
 from devguard.linter.semantic.values import Derived, Frame, Instance, Value, Written
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import Attr, Call, Index, Items, Op, Param, Term
 
-TENSOR = "a GPU tensor"
+TENSOR, PROPERTY = "a GPU tensor", "a GPU's property"
 # A stream, a pointer or an object's identity tells devices apart as well.
 _IDENTIFYING = ("device", "get_device", "device_index", "data_ptr", "id", "cuda_stream")
 _TESTS = ("Not", "Is", "IsNot", "In", "NotIn", "Equal", "NotEqual", "LessThan", "LessThanEqual")
@@ -47,6 +47,9 @@ def bound_values(analysis: Analysis, term: Term, frame: Frame) -> Iterator[tuple
             continue
         call = terms.bare(value.term.base) if isinstance(value.term, Index) else value.term
         roles = analysis.frameworks.roles(value.name)
+        if query := _query_of(analysis, value):
+            yield PROPERTY, query
+            continue
         if isinstance(call, Call) and not isinstance(value.term, Attr):
             is_launch = analysis.finder.is_suspect(call, value.frame) and any(
                 each.call is call and each.launcher.is_on_grid
@@ -64,6 +67,21 @@ def bound_values(analysis: Analysis, term: Term, frame: Frame) -> Iterator[tuple
         ]
         if made and _gives_tensor(value):
             yield TENSOR, devices_of(made)
+
+
+def _query_of(analysis: Analysis, value: Derived) -> Devices:
+    """For a property of the current GPU: which that is. A fixed GPU's is the same for all."""
+    term = value.term
+    while isinstance(term, Attr | Index):
+        term = terms.bare(term.base)
+    words = analysis.frameworks.words("device-queries")
+    if not isinstance(term, Call) or terms.last_name(term.func) not in words:
+        return frozenset()
+    if "device-queries" not in analysis.evaluator.roles(term.func, value.frame):
+        return frozenset()
+    named = devices_of(analysis.in_file.device(next(iter(term.arguments), terms.NONE), value.frame))
+    named = analysis.flow.current(term, value.frame) if named == {CURRENT} else named
+    return named if all(isinstance(each, Ambient | Of) for each in named) else frozenset()
 
 
 def _is_torch(analysis: Analysis, made: Written, asker: Frame) -> bool:

@@ -9,6 +9,7 @@ from devguard.linter.devices.model import CURRENT, HOST, Ambient, Cause, Devices
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.state import Current, Saved, Situation, State, joined
 from devguard.linter.semantic import names
+from devguard.linter.semantic.classes import annotation_values
 from devguard.linter.semantic.evaluator import may_be_none
 from devguard.linter.semantic.values import (
     OVER_BUDGET,
@@ -20,15 +21,33 @@ from devguard.linter.semantic.values import (
     Value,
     Written,
     maker_of,
+    name_of,
 )
 from devguard.linter.syntax import terms
-from devguard.linter.syntax.terms import Attr, Call, Name, Param, Term, bare, last_name, spelling
+from devguard.linter.syntax.terms import (
+    Attr,
+    Call,
+    Index,
+    Name,
+    Param,
+    Path,
+    Term,
+    bare,
+    last_name,
+    spelling,
+)
 
 if TYPE_CHECKING:
     from devguard.linter.devices.flow import Flow
 
 _GUARDS = frozenset(("guards", "tensor-guards", "any-guards"))
-_CONTEXTS = _GUARDS | {"false-guards", "stream-guards", "graph-captures", "new-stream"}
+_CONTEXTS = _GUARDS | {
+    "guard-tables",
+    "false-guards",
+    "stream-guards",
+    "graph-captures",
+    "new-stream",
+}
 
 
 class Contexts:
@@ -85,6 +104,10 @@ class Contexts:
         if not isinstance(value, Derived):
             return state
         call, roles = value.term, self._roles(maker_of(value))
+        if isinstance(call, Index) and "guard-tables" in self._roles(value.name):
+            return self.set_device(call.key, (), value.frame, saved(), cause, None)
+        if isinstance(call, Attr) and call.name == "device" and self._is_array(call, value.frame):
+            return self.set_device(call, (), value.frame, saved(), cause, None)
         if "false-guards" in roles or (isinstance(call, Attr) and call.name == "device"):
             return _idle(state, cause, "only sets where new tensors are made")
         if not isinstance(call, Call):
@@ -104,6 +127,18 @@ class Contexts:
         if "new-stream" in roles:
             return self.set_stream(call, value.frame, saved(), cause, None)
         return state
+
+    def _is_array(self, device: Attr, frame: Frame) -> bool:
+        """A CuPy array's device is a guard, and a tensor's is not. Else the imports decide."""
+        packages, origins = self._evaluator.frameworks.words("array-packages"), set[str]()
+        for each in self._evaluator.values(device.base, frame):
+            named = [each]
+            if isinstance(each, Written) and isinstance(each.term, Param):
+                named = annotation_values(self._evaluator, each.term, each.frame)
+            origins.update(name_of(one).partition(".")[0] for one in named)
+        known = origins & {*packages, "torch"}
+        known = known or {w for w in (*packages, "torch") if frame.definition.module.mentions(w)}
+        return bool(known) and "torch" not in known
 
     def _is_foreign(self, guard: Value) -> bool:
         """Code that names no backend may serve any, so only another backend can tell."""
@@ -138,7 +173,7 @@ class Contexts:
         argument = call.arguments[0]
         if "guards" in roles and self._is_tensor(argument, frame):
             return _idle(state, cause, "is given a tensor, not its device, and switches nothing")
-        return self.set_device(argument, call, frame, state, cause, None)
+        return self.set_device(argument, call.path, frame, state, cause, None)
 
     def _is_tensor(self, term: Term, frame: Frame) -> bool:
         values = self._evaluator.values(term, frame)
@@ -153,10 +188,10 @@ class Contexts:
         )
 
     def set_device(
-        self, term: Term, call: Call, frame: Frame, state: State, cause: Cause, by: Written | None
+        self, term: Term, path: Path, frame: Frame, state: State, cause: Cause, by: Written | None
     ) -> State:
         devices = devices_of(self._flow.placement.device(term, frame))
-        if terms.excludes_none(call.path, term):
+        if terms.excludes_none(path, term):
             has_none = any(map(may_be_none, self._evaluator.values(term, frame)))
             devices = frozenset(map(_required, devices)) - ({CURRENT} if has_none else set())
         if model.ELSEWHERE in devices and len(devices) > 1:  # such as an index that counts up
@@ -229,6 +264,12 @@ class Contexts:
                 return (after,)
             return run.returned or (start,)
         return (after._replace(current=before),)
+
+
+def subject(call: Call) -> Term:
+    """What a setter is told to select: its first argument, or else its receiver."""
+    func = bare(call.func)
+    return next(iter(call.arguments), func.base if isinstance(func, Attr) else terms.NONE)
 
 
 def _is_unset(situation: Situation) -> bool:

@@ -14,6 +14,7 @@ from devguard.linter.syntax.terms import (
     Op,
     Param,
     Scope,
+    Store,
     Term,
     bare,
     last_name,
@@ -89,9 +90,14 @@ def is_device(param: Param, scope: Scope) -> bool:
     return any(
         (isinstance(user, Attr) and user.name in ("type", "index", "device"))
         or (isinstance(user, Call) and user.keywords.get("device") is term)
-        or (isinstance(user, Call) and "device" in last_name(user.func) and term in user.args)
+        or (isinstance(user, Call) and _takes_device(last_name(user.func)) and term in user.args)
+        or (isinstance(user, Store) and last_name(user.target) == "device")
         for user, term in direct_uses(param, scope)
     )
+
+
+def _takes_device(function: str) -> bool:
+    return "device" in function or function in ("Stream", "current_stream", "default_stream")
 
 
 def is_number(param: Param, scope: Scope) -> bool:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from devguard.linter.devices.conditions import LIVE, NEVER, Conditions, identity
-from devguard.linter.devices.contexts import Contexts
+from devguard.linter.devices.contexts import Contexts, subject
 from devguard.linter.devices.model import Ambient, Cause, Devices
 from devguard.linter.devices.placement import Placement, devices_of
 from devguard.linter.devices.state import Current, Saved, Situation, State, joined
@@ -208,8 +208,9 @@ class Flow:
         cause, by = Cause(spelling(call)), Written(call, frame)
         if "push-device" in roles:
             state = tuple(each.push(Saved("pushed", each.current)) for each in state)
-        if roles & {"set-device", "push-device"} and call.arguments:
-            return contexts.set_device(call.arguments[0], call, frame, state, cause, by)
+        is_use = isinstance(func, Attr) and func.name == "use" and last_name(func.base) == "device"
+        if roles & {"set-device", "push-device"} or is_use:
+            return contexts.set_device(subject(call), call.path, frame, state, cause, by)
         if "pop-device" in roles:
             return contexts.leave(("pushed",), frame, state)
         if "set-stream" in roles and call.arguments:

@@ -8,7 +8,7 @@ from devguard.linter.semantic.uses import CALL, Follower, Trail, Use
 from devguard.linter.semantic.values import Derived, Frame, maker_of, name_of
 from devguard.linter.syntax.terms import Attr, Call, Import, Index, Name, bare, last_name
 
-MAKERS = ("grid-kernels", "callable-kernels", "kernel-builders")
+MAKERS = ("grid-kernels", "callable-kernels", "kernel-builders", "host-functions")
 Site = tuple[str, int, int]  # the path, the unit, and the end of the call
 
 

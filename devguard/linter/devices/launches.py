@@ -16,7 +16,7 @@ from devguard.linter.semantic.values import (
     maker_of,
     name_of,
 )
-from devguard.linter.syntax import terms
+from devguard.linter.syntax import terms, units
 from devguard.linter.syntax.terms import (
     Attr,
     Call,
@@ -28,6 +28,7 @@ from devguard.linter.syntax.terms import (
     Name,
     Op,
     Param,
+    Scope,
     Term,
     bare,
     is_starred,
@@ -51,12 +52,13 @@ def alternatives(term: Term) -> Iterator[Term]:
 class Launches:
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._roles = evaluator, evaluator.frameworks.roles
-        self._words = evaluator.frameworks.words("launchers")
+        self._words = evaluator.frameworks.gated_words("launchers")
 
     def is_suspect(self, call: Call, frame: Frame) -> bool:
         """Whether the call is worth resolving, though no kernel has been followed to it."""
         if isinstance(call.func, Name | Attr):
-            return call.func.name == "run" or call.func.name in self._words
+            gates, text = self._words.get(call.func.name, ()), frame.definition.module.source.text
+            return call.func.name == "run" or any(package in text for package, _ in gates)
         return any(
             isinstance(each, Index)
             and not isinstance(bare(each.key), Const)
@@ -86,8 +88,33 @@ class Launches:
             if isinstance(callee, Derived) and (found := self.on_grid(callee, call, frame)):
                 return found
             if self._launches_when_called(callee):
-                return Launcher(spelling(func), maker_of(callee) or name_of(callee), False)
+                maker = maker_of(callee) or name_of(callee)
+                position = self._evaluator.frameworks.look_up("kernel-argument", maker)
+                given = call.args[position:] if position is not None else []
+                kernel = next(iter(given), call.keywords.get("kernel", func) if position else func)
+                return Launcher(spelling(kernel), maker, False, switches=self._switches(callee))
         return None
+
+    def _switches(self, kernel: Value) -> bool:
+        """Whether it was made with an option such as TVM-FFI, or with options of its caller's."""
+        words = self._evaluator.frameworks.look_up("switching-options", maker_of(kernel))
+        if not words or not isinstance(kernel, Derived) or not isinstance(kernel.term, Call):
+            return False
+        call, values = kernel.term, self._evaluator.values
+        keys = [v for v in values(call.func, kernel.frame) if isinstance(v, Derived)]
+        queue = [Written(v.term.key, v.frame) for v in keys if isinstance(v.term, Index)]
+        queue += [Written(t, kernel.frame) for k, t in call.keywords.items() if k == "options"]
+        seen = set(queue)
+        for value in (each for written in queue for each in values(*written)):
+            term = value.term if isinstance(value, Written | Derived) else terms.NONE
+            text = str(term.value) if isinstance(term, Const) else name_of(value)
+            if isinstance(term, Param) or any(word in text for word in words):
+                return True
+            if isinstance(value, Written | Derived) and not isinstance(term, Attr):
+                parts = term.arguments if isinstance(term, Call) else term.parts()
+                queue += (more := {Written(each, value.frame) for each in parts} - seen)
+                seen |= more
+        return False
 
     def wrappers(self, index: Index, frame: Frame) -> list[Instance]:
         """The objects of the project's own, among what is indexed, that stand for a kernel."""
@@ -270,7 +297,24 @@ class Launches:
         if value.name.endswith("()") and "kernel-builders" in self._roles(value.name[:-2]):
             makers = self._evaluator.values(value.term.func, value.frame)
             return any(isinstance(each, Derived) and self._builds(each) for each in makers)
-        return "callable-kernels" in self._roles(value.name) and bool(value.term.arguments)
+        roles = self._roles(value.name)
+        if "host-functions" in roles:
+            calls = [call for body in self.bodies(*value[1:]) for call in body.calls]
+            return any(last_name(call.func) == "launch" for call in calls)
+        given = value.term.args if "device-code" in roles else value.term.arguments
+        return "callable-kernels" in roles and bool(given)
+
+    def bodies(self, term: Term, frame: Frame, depth: int = 6) -> Iterator[Scope]:
+        """The device code behind a kernel. It is left unparsed until it is asked for here."""
+        for value in self._evaluator.values(term, frame) if depth else ():
+            if isinstance(value, Function):
+                module, unit = value.definition.module, value.definition.unit
+                whole = units.read_unit(module.source, module.units[unit], lambda _: False)
+                yield from (each for each in whole if each.start == value.definition.scope.start)
+            elif isinstance(value, Derived) and isinstance(value.term, Index):
+                yield from self.bodies(value.term.base, value.frame, depth - 1)
+            elif isinstance(value, Derived) and isinstance(value.term, Call) and value.term.args:
+                yield from self.bodies(value.term.args[0], value.frame, depth - 1)
 
     def _builds(self, builder: Derived) -> bool:
         """TileLang's function returns a program. In the eager form it takes the tensors itself."""

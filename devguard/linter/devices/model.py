@@ -43,6 +43,7 @@ class Launcher(NamedTuple):
     maker: str  # the dotted name of what made it, or of the launching function; "?" if not known
     is_on_grid: bool = True
     is_forwarded: bool = False  # by a kernel's wrapper, so the launch is where that is indexed
+    switches: bool = False  # it selects its first tensor's device by itself
     is_deferred: bool = False  # handed to code that may run it in another thread
 
 

@@ -87,7 +87,9 @@ class Placement:
                 return frozenset([Spot(CURRENT)]) if is_device else NOWHERE
             if term.name in evidence.SIZES:
                 return NOWHERE
-            return self._memo(terms.bare(term.base), frame, is_device and term.name == "index")
+            return self._memo(
+                terms.bare(term.base), frame, is_device and term.name in ("index", "id")
+            )
         if isinstance(value, Instance):
             made = value.made
             return self._all(made.term.parts(), made.frame) if made else _ELSEWHERE
@@ -143,6 +145,8 @@ class Placement:
         if roles & {"current-stream", "default-stream", "new-stream"}:
             given = [*call.args[:1], *filter(None, [call.keywords.get("device")])]
             return self._made(given[0] if given else terms.NONE, call, frame, False)
+        if "device-queries" in roles:
+            return NOWHERE
         if word in ("int", "str") and is_device and call.args:
             return self.device(call.args[0], frame)
         if word in evidence.SIZES or (name.startswith(_NUMERIC) and word not in ("sum", "abs")):

@@ -17,7 +17,7 @@ class Stream(NamedTuple):
 
 
 _KINDS = {"current-stream": "current", "default-stream": "default", "new-stream": "new"}
-_HANDLES = ("cuda_stream", "ptr", "handle", "sycl_queue", "npu_stream")
+_HANDLES = ("cuda_stream", "ptr", "handle", "sycl_queue", "npu_stream", "native_handle")
 
 
 class Streams:

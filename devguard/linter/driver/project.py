@@ -78,6 +78,14 @@ class Project:
         touch_all(self._known[question][1])
         return value
 
+    def remember[Answer](self, question: Question, work: Callable[[], Answer]) -> Answer:
+        """For work whose inputs are not traced: its answer holds until any file changes."""
+        if question not in self._known:
+            self._values[question] = work()
+            self._known[question] = pickle.dumps(self._values[question]), ("any file",)
+        found: Answer = self._value(question)
+        return found
+
     def inputs(self, *question: Any) -> tuple[str, ...]:
         return self._known[question][1]
 

@@ -23,7 +23,7 @@ def scan(
 ) -> Record:
     record = Record(stamp(path) if unsaved is None else None)
     try:
-        data = read_bytes(path) if unsaved is None else unsaved
+        data = read_bytes(path, unsaved)
         record = Record(record.stamp, sha256(data).digest(), len(data))
         if old and old.digest == record.digest:
             return old._replace(stamp=record.stamp)

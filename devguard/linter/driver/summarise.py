@@ -57,7 +57,11 @@ class Summariser:
         """Whether host code has the kernel only as `name[grid](...)`, which is found anyway."""
         module, package = self._module, self._package
         name, roles = module.units[unit].name, module.decorator_roles(unit)
-        if self._is_reference or "device-code" not in roles or roles & {*MAKERS[1:]}:
+        if self._is_reference or "device-code" not in roles:
+            return False
+        if "host-functions" in roles:
+            return unit not in module.mentions("launch")
+        if not roles.isdisjoint(MAKERS[1:]):
             return False
         if MAKERS[0] not in roles or module.units[unit].owner >= 0:
             return MAKERS[0] not in roles

@@ -57,7 +57,8 @@ _MAX_VALUES = 400
 _METHOD_KINDS = {"staticmethod", "classmethod", "property"}
 # Calling what these return only finishes making it, as in `triton.autotune(configs)(kernel)`.
 _DECORATORS = frozenset(("wrappers", "operators", "grid-kernels", "caches", "guard-decorators"))
-KERNEL_MAKERS = frozenset(("grid-kernels", "callable-kernels", "kernel-builders", "device-code"))
+_TAKE_FUNCTIONS = frozenset(("grid-kernels", "kernel-builders", "device-code"))
+KERNEL_MAKERS = _TAKE_FUNCTIONS | {"callable-kernels"}
 
 
 _OUTCOMES = {
@@ -292,6 +293,7 @@ class Evaluator:
                 call = Call(terms.OPAQUE, [key], {}, [], 0, 0, (), None)
                 getters = self.classes.attribute(base, "__getitem__")
                 found = [value for each in getters for value in self._result(each, call, frame)]
+                is_open |= self.classes.has(base, "__setitem__")
             elif constant(base):
                 continue
             is_open |= not found and not self.frameworks.roles(getattr(base, "name", "?"))
@@ -399,7 +401,7 @@ class Evaluator:
         """The dotted name that says what this call of something unread does."""
         if isinstance(callee, Derived) and isinstance(callee.term, Call):
             roles = self.frameworks.roles(callee.name)
-            is_unfinished = roles & KERNEL_MAKERS and not callee.term.args
+            is_unfinished = roles & _TAKE_FUNCTIONS and not callee.term.args
             if call.is_decorator or is_unfinished or roles & _DECORATORS:
                 return callee.name
             return name_of(callee) if roles else "?"

@@ -6,8 +6,10 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from devguard.linter.errors import SourceError
+lazy from devguard.linter.syntax.notebook import Notebook
 
 MAX_FILE_BYTES = 10_000_000
+_MAX_NOTEBOOK_BYTES = 100_000_000  # most of a notebook is output
 Stamp = tuple[int, int, int, int]
 _SETTLED_NS = 2 * 10**9  # a file this new may change again without its times changing
 
@@ -35,14 +37,25 @@ def stamp(path: str) -> Stamp | None:
     return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
 
 
-def read_bytes(path: str) -> bytes:
+def is_notebook(path: str) -> bool:
+    return path.endswith(".ipynb")
+
+
+def read_file(path: str) -> bytes:
+    limit = _MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_FILE_BYTES
     try:
         with open(path, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                raise SourceError(f"the file is larger than {MAX_FILE_BYTES:,} bytes")
+            if os.fstat(file.fileno()).st_size > limit:
+                raise SourceError(f"the file is larger than {limit:,} bytes")
             return file.readall()
     except OSError as error:
         raise SourceError(f"cannot read: {error.strerror}") from None
+
+
+def read_bytes(path: str, unsaved: bytes | None = None) -> bytes:
+    """The Python in the file, or in what stands in for it."""
+    data = read_file(path) if unsaved is None else unsaved
+    return Notebook(data).python if is_notebook(path) else data
 
 
 def fingerprint(path: str) -> bytes:

@@ -198,6 +198,13 @@ class Definition:
             return source.span(base + site.start, base + site.end)
         return source.span(source.operand_at(base + site.start), base + site.end)
 
+    @property
+    def header_span(self) -> Span:
+        """`def name`."""
+        source = self.module.source
+        start = source.operand_at(self.module.units[self.unit].start + self.scope.start)
+        return source.span(start, source.masked.index("(", start))
+
     def row(self, offset: int) -> int:
         source = self.module.source
         return source.row(source.operand_at(self.module.units[self.unit].start + offset))

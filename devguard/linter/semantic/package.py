@@ -45,7 +45,7 @@ class Package:
         return self._modules[path]
 
     def _read(self, path: str) -> bytes:
-        data = self._unsaved[path] if path in self._unsaved else read_bytes(path)
+        data = read_bytes(path, self._unsaved.get(path))
         if path in self.records and sha256(data).digest() != self.records[path].digest:
             raise DevguardError(f"{path}: it changed while it was being checked; run again")
         return data

@@ -345,6 +345,7 @@ class Follower:
             yield Use("backward", frame, call)
         elif "operators" in roles:
             yield _entry(frame, call, "is registered as an operator")
+            yield from self.follow(call, frame, trail)
         elif (trail.route == (RUN,) and roles & {"collections", "consumers"}) or (
             "callers" in roles and trail.route == (CALL,)
         ):

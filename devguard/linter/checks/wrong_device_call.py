@@ -1,0 +1,72 @@
+"""DG009: a query, wait, export or load acts on the current or a fixed GPU, not on the caller's."""
+
+from collections.abc import Iterator
+
+from devguard.linter.checks.claims import Claim, Trigger, finding
+from devguard.linter.devices.analysis import Analysis
+from devguard.linter.devices.model import CURRENT, Ambient, Devices, Fixed, Need, Of
+from devguard.linter.devices.placement import devices_of
+from devguard.linter.semantic.values import Frame
+from devguard.linter.syntax.terms import NONE, Attr, Call, last_name, spelling
+
+_VERBS = {
+    "device-queries": "describes",
+    "device-waits": "waits for",
+    "exporters": "needs its tensor on",
+    "loaders": "loads onto",
+}
+_GUARD_WORDS = ("with", "set_device")
+TRIGGERS = (
+    Trigger(roles=("device-queries",)),
+    Trigger(roles=tuple(_VERBS)[1:], beside=_GUARD_WORDS, pick=Trigger.also("device", "device_of")),
+)
+
+
+def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
+    words = analysis.frameworks.words(*_VERBS)
+    for call in frame.scope.calls if frame.scope.kind == "def" else ():
+        roles = analysis.evaluator.roles(call.func, frame) if last_name(call.func) in words else ()
+        for role in _VERBS.keys() & roles:
+            wanted = _wanted(analysis, frame, call, role)
+            for device in _acted_on(analysis, frame, call, role) if wanted else ():
+                if isinstance(device, Ambient) or (
+                    isinstance(device, Fixed) and device.number >= 0
+                ):
+                    yield _claim(frame, call, role, Need(frozenset([wanted]), device))
+
+
+def _wanted(analysis: Analysis, frame: Frame, call: Call, role: str) -> Devices:
+    """The caller's device, if the function selects it somewhere or the call asks about a GPU.
+
+    Without a guard, a wait or a load is on the device of the work round it, which is DG001's.
+    """
+    states = analysis.flow.trace(frame).before.values()
+    selected = [s.current.device for each in states for s in each]
+    found = [each for each in selected if isinstance(each, Of)][:1]
+    if role == "device-queries":
+        return frozenset(found) or analysis.given(frame)
+    if role == "exporters" and found:
+        exported = call.arguments[:1] or [call.func.base if isinstance(call.func, Attr) else NONE]
+        return devices_of(analysis.nearby.tensor(exported[0], frame))
+    return frozenset(found)
+
+
+def _acted_on(analysis: Analysis, frame: Frame, call: Call, role: str) -> Devices:
+    named = frozenset([CURRENT])
+    if role in ("device-queries", "device-waits") and call.arguments:
+        named = devices_of(analysis.flow.placement.device(call.arguments[0], frame))
+    if len(named) > 1:  # such as a fallback for when no device is given
+        return frozenset()
+    if named == {CURRENT}:
+        return frozenset(each.current.device for each in analysis.flow.at(call, frame))
+    return named
+
+
+def _claim(frame: Frame, call: Call, role: str, need: Need) -> Claim:
+    name, is_current = spelling(call.func), isinstance(need.current, Ambient)
+    where = "the current GPU" if is_current else "a fixed GPU"
+    message = f"`{name}` {_VERBS[role]} {where}, in code that works on the caller's"
+    takes_device = role in ("device-queries", "device-waits")
+    help = "give it the tensors' device" if takes_device else "call it inside the guard"
+    found = finding("DG009", frame, call, message, help, name)
+    return Claim(found._replace(needs_two_gpus=is_current), (need,))
