@@ -21,7 +21,7 @@ class Claim(NamedTuple):
     finding: Finding
     needs: tuple[Need, ...] | None = None
     launch: Launch | None = None  # the launch that it is about, for a fix
-    made: Written | None = None  # the allocation that a fix would change
+    made: Written | None = None  # the allocation, query or stream read that a guard would mend
 
 
 def finding(

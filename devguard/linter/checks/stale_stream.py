@@ -48,6 +48,8 @@ def _reads(analysis: Analysis, term: Term, frame: Frame) -> list[Call]:
             found += [each] * ("current-stream" in roles)
             is_holder = any(r in roles for r in _HOLDERS)
             parts = each.arguments if is_holder else []
+            if isinstance(each.func, Attr) and each.func.name in ("items", "values", "copy"):
+                parts = [each.func.base]
         elif (isinstance(each, Attr) and each.name in _NO_STREAM) or (
             isinstance(each, Op) and each.name in ("Equal", "NotEqual", "Is", "IsNot")
         ):

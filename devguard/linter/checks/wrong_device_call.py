@@ -6,7 +6,7 @@ from devguard.linter.checks.claims import Claim, Trigger, finding
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.model import CURRENT, Ambient, Devices, Fixed, Need, Of
 from devguard.linter.devices.placement import devices_of
-from devguard.linter.semantic.values import Frame
+from devguard.linter.semantic.values import Frame, Written
 from devguard.linter.syntax.terms import NONE, Attr, Call, last_name, spelling
 
 _VERBS = {
@@ -69,4 +69,6 @@ def _claim(frame: Frame, call: Call, role: str, need: Need) -> Claim:
     takes_device = role in ("device-queries", "device-waits")
     help = "give it the tensors' device" if takes_device else "call it inside the guard"
     found = finding("DG009", frame, call, message, help, name)
-    return Claim(found._replace(needs_two_gpus=is_current), (need,))
+    # Under a guard, a wait would no longer cover the work that it covers now.
+    stray = Written(call, frame) if is_current and role != "device-waits" else None
+    return Claim(found._replace(needs_two_gpus=is_current), (need,), made=stray)

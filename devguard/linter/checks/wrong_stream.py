@@ -152,7 +152,7 @@ def _of_another_device(
         if isinstance(device, Ambient):
             text = "the current device's stream, which may not be the tensors'"
             found = _finding(launch, read, text)._replace(needs_two_gpus=True)
-            yield Claim(found, (Need(tensors, device),))
+            yield Claim(found, (Need(tensors, device),), launch, read)
         elif not is_given(device):
             yield Claim(_finding(launch, read, "a fixed device's stream"), (Need(tensors, device),))
 

@@ -176,7 +176,7 @@ class Analysis:
             terms = [part for each in call.arguments for part in _spread(each)]
             found = self.places([Written(each, frame) for each in terms])
             if any(not is_given(spot.device) for spots in found for spot in spots):
-                scalars = self._scalars(launch)
+                scalars = {*self._scalars(launch), self.stream_argument(launch)}
                 found = [NOWHERE if t in scalars else s for t, s in zip(terms, found, strict=True)]
             self._arguments[launch] = [
                 frozenset(s for s in each if s.device != CURRENT) for each in found

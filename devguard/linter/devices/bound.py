@@ -14,7 +14,11 @@ from devguard.linter.syntax.terms import Attr, Call, Index, Items, Op, Param, Te
 TENSOR, PROPERTY = "a GPU tensor", "a GPU's property"
 # A stream, a pointer or an object's identity tells devices apart as well.
 _IDENTIFYING = ("device", "get_device", "device_index", "data_ptr", "id", "cuda_stream")
-_TESTS = ("Not", "Is", "IsNot", "In", "NotIn", "Equal", "NotEqual", "LessThan", "LessThanEqual")
+# Nothing of a device is left after these, as in `pointer % 16`.
+_LOSSY = (
+    *("Not", "Is", "IsNot", "In", "NotIn", "Equal", "NotEqual", "LessThan", "LessThanEqual"),
+    *("Modulo", "BitAnd"),
+)
 _SAME_FOR_ALL = frozenset(("type", "name", *evidence.SIZES))
 _KEEP_APART = ("str", "int", "repr", "hash", "format", "join", "frozenset")
 
@@ -27,17 +31,16 @@ def _parts(evaluator: Evaluator, term: Term, frame: Frame) -> Iterator[Value]:
             if value not in seen:
                 seen.add(value)
                 inner = value.made if isinstance(value, Instance) else value
-                is_open = isinstance(value, Instance) or isinstance(
-                    getattr(value, "term", 0), Items | Op
-                )
-                is_open &= getattr(getattr(value, "term", 0), "name", "") not in _TESTS
-                if is_open and isinstance(inner, Written) and not isinstance(value, Derived):
-                    parts = (
-                        inner.term.arguments if isinstance(inner.term, Call) else inner.term.parts()
-                    )
-                    queue += [Written(each, inner.frame) for each in parts]
+                if isinstance(inner, Written) and isinstance(inner.term, Call):
+                    queue += [Written(each, inner.frame) for each in inner.term.arguments]
+                elif isinstance(inner, Written) and _is_open(inner.term):
+                    queue += [Written(each, inner.frame) for each in inner.term.parts()]
                 else:
                     yield value
+
+
+def _is_open(term: Term) -> bool:
+    return isinstance(term, Items) or (isinstance(term, Op) and term.name not in _LOSSY)
 
 
 def bound_values(analysis: Analysis, term: Term, frame: Frame) -> Iterator[tuple[str, Devices]]:

@@ -125,7 +125,15 @@ class Conditions:
             return _expect(known, NEVER)
         if isinstance(term, Op) and (found := self._of_operation(term, frame)):
             return found
+        if isinstance(term, Call) and self._asks_for_torch(term, frame):
+            return ASIDE, LIVE
         return _any_of(self._truth(each, term) for each in self.evaluator.values(term, frame))
+
+    def _asks_for_torch(self, call: Call, frame: Frame) -> bool:
+        """`find_spec("torch")`, or a helper that does so. Where there is a tensor, it is true."""
+        runs = () if call.arguments else self.evaluator.frames(call, frame)
+        asked = [each.args[:1] for each in (call, *(c for run in runs for c in run.scope.calls))]
+        return any(isinstance(t, Const) and t.value == "torch" for each in asked for t in each)
 
     def _of_operation(self, op: Op, frame: Frame) -> Odds | None:
         if op.name in ("Not", "And", "Or", terms.FOUND):
