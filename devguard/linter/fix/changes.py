@@ -151,15 +151,16 @@ class FileEditor:
     ) -> list[str]:
         wraps, decorators = list[Wrap](), dict[Place, str]()
         for guard, (call, frame, _), blocks, _ in plans:
-            name, line = name_for(guard, frame, [each.first for each in blocks])
+            places = [each.first for each in blocks if not each.tensor.is_cupys]
+            name, line = name_for(guard, frame, places) if places or not blocks else ("", "")
             imports.update([line] if line else [])
             if not blocks:
                 decorators[self._place(unit, frame.scope.start, call.end)] = name
             for block in blocks:
                 ends = (self._place(unit, each.start, each.end) for each in block[:2])
                 (first, last), tensor = map(editor.statement, ends), block.tensor
-                form = guard.form.replace('"', self._style.quote)
-                context = form.format(name=name, tensor=tensor.name)
+                form = "{tensor}.device" if tensor.is_cupys else guard.form
+                context = form.replace('"', self._style.quote).format(name=name, tensor=tensor.name)
                 wraps.append(Wrap(first, last, context, tensor.bound_at))
         return editor.apply(wraps, decorators)
 

@@ -6,7 +6,9 @@ from itertools import product
 
 from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import HOST, Ambient, is_given
-from devguard.linter.semantic.values import Frame, Written
+from devguard.linter.devices.placement import devices_of
+from devguard.linter.devices.ways import closure
+from devguard.linter.semantic.values import Frame, Written, name_of
 from devguard.linter.syntax.terms import NONE, Attr, Call, Choice, Name, Term, last_name, spelling
 
 _READS = ("current-device", "current-stream", "default-stream", "new-stream", "device-queries")
@@ -15,34 +17,33 @@ _HELPER_DEPTH = 2
 
 
 class Dependents:
-    def __init__(self, analysis: Analysis, frame: Frame) -> None:
-        self._analysis, self._frame = analysis, frame
-        self._words = analysis.frameworks.words(*filter(analysis.frameworks.names.get, _READS))
+    """`stray` is an allocation, a query or a stream read beside the launch that is reported."""
 
-    def feeding(self, launch: Launch, made: Written | None) -> list[Call] | None:
-        """What a guard on the launch must cover too. None if some of it is out of reach."""
-        analysis, terms = self._analysis, _inputs(launch.call)
-        streams = [
-            each.read
-            for each in analysis.streams(launch)
-            if any(isinstance(device, Ambient) for device in each.devices)
-        ]
-        needed = [self._here(each) for each in (*streams, *filter(None, [made]))]
+    def __init__(self, analysis: Analysis, launch: Launch, stray: Call | None) -> None:
+        self._analysis, self._launch, self._frame = analysis, launch, launch.frame
+        self._stray = stray
+
+    @cached_property
+    def to_cover(self) -> list[Call] | None:
+        """The calls that a guard must cover. None if some are out of its reach."""
+        analysis, launch, frame = self._analysis, self._launch, self._frame
+        analysis.budget.renew()
+        needed: set[Term | None] = {self._stray} - {None}
+        if not self._stray or not all(analysis.is_met(n, frame) for n in analysis.needs(launch)):
+            streams = (s for s in analysis.streams(launch) if Ambient in map(type, s.devices))
+            needed |= {launch.call, *(self._here(each.read) for each in streams)}
+            spots = (s for each in analysis.arguments(launch) for s in each)
+            needed |= {self._here(s.made) for s in spots if type(s.device) is Ambient} - {None}
         if None in needed:
             return None
-        found = {*needed, *self._strays(launch)}
-        kernel = launch.launcher.kernel
+        inputs = _inputs(*filter(None, needed))
+        is_launched = launch.call in needed
         return [
             call
-            for call in self._frame.scope.calls
-            if call in found
-            or (call in terms and self._reads_current(call, self._frame, _HELPER_DEPTH))
-            or (
-                isinstance(call.func, Attr)
-                and call.func.name in _WARM_UPS
-                and call.start < launch.call.start
-                and (call in terms or spelling(call.func.base) == kernel)
-            )
+            for call in frame.scope.calls
+            if call in needed
+            or (call in inputs and self._uses_current(call, frame, _HELPER_DEPTH))
+            or (is_launched and call.start < launch.call.start and self._prepares(call, inputs))
         ]
 
     def _here(self, made: Written | None) -> Term | None:
@@ -52,93 +53,87 @@ class Dependents:
             return None
         return chain[1].call if chain[1:] else made.term
 
-    def _strays(self, launch: Launch) -> set[Term | None]:
-        """The calls that make the launch's tensors on the current device."""
-        spots = (spot for each in self._analysis.arguments(launch) for spot in each)
-        return {self._here(spot.made) for spot in spots if isinstance(spot.device, Ambient)}
+    def _prepares(self, call: Call, inputs: set[Term]) -> bool:
+        """It loads the kernel, or exports a tensor to compile it with."""
+        if isinstance(call.func, Attr) and call.func.name in _WARM_UPS:
+            return call in inputs or spelling(call.func.base) == self._launch.launcher.kernel
+        return self._has_role(call, self._frame, "exporters")
 
-    def _reads_current(self, call: Call, frame: Frame, depth: int) -> bool:
-        """A call such as `current_stream()`, or a helper that is given nothing and makes one."""
-        if any(each is not NONE for each in call.arguments):
-            return False
-        evaluator = self._analysis.evaluator
-        if last_name(call.func) in self._words:
-            return not evaluator.roles(call.func, frame).isdisjoint(_READS)
-        if not depth or not isinstance(call.func, Name):
-            return False
+    def _has_role(self, call: Call, frame: Frame, *roles: str) -> bool:
+        is_named = last_name(call.func) in self._analysis.frameworks.words(*roles)
+        return is_named and not self._analysis.evaluator.roles(call.func, frame).isdisjoint(roles)
+
+    def _uses_current(self, call: Call, frame: Frame, depth: int) -> bool:
+        """As `current_stream()` does, all that CuPy and Numba do, and a helper that calls these."""
+        evaluator, words = self._analysis.evaluator, self._analysis.frameworks.words
+        is_bare = all(each is NONE for each in call.arguments)
+        if self._has_role(call, frame, "exporters", *(_READS if is_bare else ())):
+            return True
+        launcher = self._launch.launcher
+        is_triton = launcher.is_on_grid and _package(launcher.maker) not in words("array-packages")
+        origins = () if is_triton else map(name_of, evaluator.values(call.func, frame))
+        if any(_package(each) in words("array-packages") for each in origins):
+            return True
+        is_read = depth and isinstance(call.func, Name) and (is_bare or not is_triton)
         return any(
-            self._reads_current(each, inner, depth - 1)
-            for inner in evaluator.frames(call, frame)
+            self._uses_current(each, inner, depth - 1)
+            for inner in (evaluator.frames(call, frame) if is_read else ())
             for each in inner.scope.calls
         )
 
-    def would_change(self, launch: Launch, start: int, end: int) -> bool:
+    def would_change(self, start: int, end: int) -> bool:
         """Whether the launch's guard, put round this stretch, would alter code that is right."""
         analysis, frame = self._analysis, self._frame
         trace = analysis.flow.trace(frame)
         ends = {each.current.device for each in (*trace.run.returned, *trace.run.raised)}
-        leaky = frame.scope.withs if ends - {Ambient(frame.definition.id)} else []
-        if any(
-            start <= at < end for at in [c.start for c in trace.switches] + [w.start for w in leaky]
-        ):
+        leaks = [each.start for each in frame.scope.withs if ends - {Ambient(frame.definition.id)}]
+        if any(start <= at < end for at in (*leaks, *(each.start for each in trace.switches))):
             return True  # leaving the guard would undo that switch
-        others = [each for each in analysis.launches(frame) if start <= each.call.start < end]
-        if not all(each == launch or self._shares_device(each, launch) for each in others):
+        inside = [each for each in frame.scope.calls if start <= each.start < end]
+        if not all(self._shares_device(e) for e in analysis.launches(frame) if e.call in inside):
             return True
-        return any(
-            start <= call.start < end
-            or any(
-                start <= each.start < end and call in _inputs(each) for each in frame.scope.calls
-            )
-            for call in self._own_device
-        )
+        return bool(self._own_device) and not self._own_device.isdisjoint(_inputs(*inside))
 
-    def _shares_device(self, other: Launch, launch: Launch) -> bool:
+    def _shares_device(self, other: Launch) -> bool:
         analysis, apart = self._analysis, self._analysis.apart(self._frame)
-        if not any(isinstance(each.current.device, Ambient) for each in analysis.state(other)):
-            return True  # it has a guard of its own
+        is_guarded = all(type(each.current.device) is not Ambient for each in analysis.state(other))
+        if is_guarded or other == self._launch:
+            return True
         ours, theirs = (
             [given for devices in analysis.tensors(each) if (given := [*filter(is_given, devices)])]
-            for each in (launch, other)
+            for each in (self._launch, other)
         )
         # A launch's tensors are together, so one pair of them settles it.
         return any(apart.isdisjoint(map(frozenset, product(a, b))) for a in ours for b in theirs)
 
     @cached_property
-    def _own_device(self) -> list[Call]:
-        """The calls that use the current device for something other than a caller's launch."""
-        found = list(self._on_current())
-        for launch in self._analysis.launches(self._frame) if found else ():
-            spots = [spot for each in self._analysis.arguments(launch) for spot in each]
-            if any(is_given(spot.device) for spot in spots):
-                inputs = _inputs(launch.call)
-                found = [call for call in found if call not in inputs]
-        return found
+    def _own_device(self) -> set[Term]:
+        """The calls that use the current device for something other than the caller's tensors."""
+        analysis, found = self._analysis, set[Term](self._on_current())
+        for launch in analysis.launches(self._frame) if found else ():
+            if any(is_given(s.device) for each in analysis.arguments(launch) for s in each):
+                found -= _inputs(launch.call)
+        return found - _inputs(self._stray) if self._stray else found
 
     def _on_current(self) -> Iterator[Call]:
         analysis, frame = self._analysis, self._frame
-        words = analysis.frameworks.words("current-device")
+        words = {"to", *analysis.frameworks.words("current-device"), *analysis.frameworks.backends}
         for call in frame.scope.calls:
-            word = last_name(call.func)
-            if (
-                word in words
-                or word in ("to", *analysis.frameworks.backends)
-                or ("device" in call.keywords)
-            ):
-                spots = analysis.nearby.tensor(call, frame)
-                devices = {each.device for each in spots} - {HOST}
+            if last_name(call.func) in words or "device" in call.keywords:
+                devices = devices_of(analysis.nearby.tensor(call, frame)) - {HOST}
                 if devices and all(isinstance(each, Ambient) for each in devices):
                     yield call
 
 
-def _inputs(call: Call) -> set[Term]:
-    """All that the call is computed from, with the conditions that choose between values."""
-    queue = list(call.parts())
-    seen = set(queue)
-    for term in queue:
+def _package(dotted: str) -> str:
+    return dotted.partition(".")[0]
+
+
+def _inputs(*terms: Term) -> set[Term]:
+    """They and all that they are computed from, with the conditions that choose between values."""
+
+    def parts(term: Term) -> list[Term]:
         arms = term.arms if isinstance(term, Choice) else ()
-        for part in (*term.parts(), *(test.term for path, _ in arms for test in path)):
-            if part not in seen:
-                seen.add(part)
-                queue.append(part)
-    return seen
+        return [*term.parts(), *(test.term for path, _ in arms for test in path)]
+
+    return set(closure(list(terms), parts))

@@ -15,13 +15,13 @@ from devguard.linter.fix.context import INLINE
 from devguard.linter.fix.dependents import Dependents
 from devguard.linter.fix.signs import is_annotated, may_be_missing
 from devguard.linter.fix.tensors import Tensor, Tensors
-from devguard.linter.semantic.values import Written, open_frame
+from devguard.linter.semantic.values import open_frame
 from devguard.linter.syntax.terms import Call, Param, Statement
 
 Range = tuple[Statement, Statement]  # the first and the last of some siblings
 _SIMPLE = frozenset(("Expr", "Assign", "AnnAssign", "AugAssign", "Return"))
 _LOOPS = ("For", "While")
-_FOLDER_BACKENDS = {"ascend": "npu"}
+_PATH_BACKENDS = {"ascend": "npu"}
 
 
 class Block(NamedTuple):
@@ -34,36 +34,39 @@ class Block(NamedTuple):
 
 def with_fix(analysis: Analysis, claim: Claim) -> Finding:
     """Every check pays for this, so it stops at the first proof and reads no caller."""
-    finding, launch = claim.finding, claim.launch
-    if not launch or not (claim.made or finding.code == "DG001"):
+    finding, launch, stray = claim.finding, claim.launch, None
+    if claim.made and isinstance(claim.made.term, Call):
+        stray, frame = claim.made.term, claim.made.frame
+        later = (each for each in analysis.launches(frame) if each.call.start > stray.start)
+        launch = launch or next(later, None)
+        launch = launch if launch and launch.frame is frame and frame.is_general else None
+    if not launch or not (stray or finding.code == "DG001"):
         return finding
     if launch.launcher.is_deferred:
         return finding._replace(obstacle="it runs in another thread, which a guard does not reach")
-    planner = Planner(analysis, launch, claim.made)
+    planner, backends = Planner(analysis, launch, stray), _backends(analysis, launch)
     blocks, obstacle = planner.blocks()
-    made = claim.made.term.end if claim.made and isinstance(claim.made.term, Call) else 0
-    fix = Fix(launch.call.end, made, _backends(analysis, launch), bool(blocks), False)
-    if not (blocks and fix.backends <= INLINE):
-        fix = fix._replace(takes_decorator=planner.takes_decorator())
+    takes_decorator = not (blocks and backends <= INLINE) and planner.takes_decorator()
     if blocks:
         name = blocks[0].tensor.name
         finding = finding._replace(help=finding.help.replace("tensor.device", f"{name}.device"))
-    return finding._replace(fix=fix if blocks or fix.takes_decorator else None, obstacle=obstacle)
+    fix = Fix(launch.call.end, stray.end if stray else 0, backends, bool(blocks), takes_decorator)
+    return finding._replace(fix=fix if blocks or takes_decorator else None, obstacle=obstacle)
 
 
 def _backends(analysis: Analysis, launch: Launch) -> frozenset[str]:
-    """A folder such as `_ascend` is taken at its word, which can only make a fix more general."""
-    inside = launch.frame.definition.module.folder.removeprefix(analysis.package.parent)
-    words = {_FOLDER_BACKENDS.get(w, w) for w in inside.lower().replace(os.sep, "_").split("_")}
+    """A path such as `_ascend/ops.py` is taken at its word, which only makes a fix more general."""
+    inside = launch.frame.definition.module.path.removeprefix(analysis.package.parent)
+    inside = os.path.splitext(inside)[0].lower()
+    words = {_PATH_BACKENDS.get(each, each) for each in inside.replace(os.sep, "_").split("_")}
     return analysis.backends(launch.frame) | (words & analysis.frameworks.backends - {"mps"})
 
 
 class Planner:
-    def __init__(self, analysis: Analysis, launch: Launch, made: Written | None) -> None:
-        self.launch = launch
-        self._analysis, self._made = analysis, made
+    def __init__(self, analysis: Analysis, launch: Launch, stray: Call | None) -> None:
+        self.launch, self._analysis = launch, analysis
         self._tensors = Tensors(analysis, launch)
-        self._dependents = Dependents(analysis, launch.frame)
+        self._dependents = Dependents(analysis, launch, stray)
 
     @classmethod
     def of(cls, analysis: Analysis, finding: Finding, fix: Fix) -> Planner:
@@ -71,24 +74,19 @@ class Planner:
         module = analysis.package.module(function.path)
         frame = open_frame(module.definitions(function.unit)[function.scope])
         launch = next(each for each in analysis.launches(frame) if each.call.end == fix.launch)
-        made = (Written(call, frame) for call in frame.scope.calls if call.end == fix.made)
-        return cls(analysis, launch, next(made, None))
-
-    @cached_property
-    def _feeders(self) -> list[Call] | None:
-        self._analysis.budget.renew()
-        return self._dependents.feeding(self.launch, self._made)
+        strays = (each for each in frame.scope.calls if each.end == fix.made)
+        return cls(analysis, launch, next(strays, None))
 
     def takes_decorator(self) -> bool:
         """Whether `@guarded` on the function would select the launch's device, and do no harm."""
         analysis, launch, frame = self._analysis, self.launch, self.launch.frame
         scope = frame.scope
-        if scope.kind != "def" or scope.yields or scope.is_async or self._feeders is None:
+        if scope.kind != "def" or scope.yields or scope.is_async or not self._dependents.to_cover:
             return False
         unmet = [need for need in analysis.needs(launch) if not analysis.is_met(need, frame)]
         return (
             all(need.current == Ambient(frame.definition.id) for need in unmet)
-            and not self._dependents.would_change(launch, scope.start, scope.end)
+            and not self._dependents.would_change(scope.start, scope.end)
             # The tensors of a loop may each be on another device, which only a `with` follows.
             and not (self._tensors.change_in_a_loop() and self.blocks()[0])
             and bool(self._arguments)
@@ -133,25 +131,26 @@ class Planner:
 
         Without `callers` they only show that there is a fix, and are not the best.
         """
-        call = self.launch.call
-        if self._feeders is None:
+        call, calls = self.launch.call, self._dependents.to_cover
+        if calls is None:
             return [], "its stream is chosen where no guard can cover it"
-        if obstacle := _statement_obstacle(call):
-            return [], obstacle
-        others = self._analysis.launches(self.launch.frame)
-        if sum(each.call.statement is call.statement for each in others) > 1:
-            return [], "it shares its statement with another launch"
-        statements = [*dict.fromkeys(each.statement for each in (call, *self._feeders))]
+        if call in calls:
+            if obstacle := _statement_obstacle(call):
+                return [], obstacle
+            others = self._analysis.launches(self.launch.frame)
+            if sum(each.call.statement is call.statement for each in others) > 1:
+                return [], "it shares its statement with another launch"
+        statements = [*dict.fromkeys(each.statement for each in calls)]
         known = [each for each in statements if each]
         if len(known) == len(statements):
             for ranges in dict.fromkeys([(_covering(known),), tuple((s, s) for s in known)]):
                 found = [self._best(each, callers) for each in ranges]
                 if all(found):
                     return [each for each in found if each], ""
-        if statements[1:] and self._block((known[0], known[0]), callers):
+        if call.statement and self._block((call.statement, call.statement), callers):
             return [], "no guard can also cover the allocations, queries and streams that feed it"
         if callers:
-            return [], "a caller passes None, a host tensor or a wrapper for each of its tensors"
+            return [], "None, a host tensor or a wrapper can reach each of its tensors"
         return [], "no argument is provably a tensor on the caller's device"
 
     def _best(self, inner: Range, callers: Callers | None) -> Block | None:
@@ -167,7 +166,7 @@ class Planner:
             return None
         if self._has_own_switch(first, last):
             return None
-        if self._dependents.would_change(self.launch, first.start, last.end):
+        if self._dependents.would_change(first.start, last.end):
             return None
         found = self._tensors.at(first)
         if callers:

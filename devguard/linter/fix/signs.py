@@ -143,7 +143,7 @@ class Signs:
         return "device" in reads and bool(is_array or term in self._launched)
 
     def _is_likely(self, param: Param, reads: set[str]) -> bool:
-        if param.kind in ("*", "**") or _is_type_tested(param, self._frame.scope):
+        if param.kind in ("*", "**") or is_type_tested(param, self._frame.scope):
             return False
         if evidence.annotation_words(param):
             return is_annotated(param)
@@ -258,5 +258,5 @@ def _names_tensor(test: Term) -> bool:
     return len(test.args) == 1 or terms.spelling(test.args[1]) == "torch.Tensor"
 
 
-def _is_type_tested(term: Term, scope: Scope) -> bool:
+def is_type_tested(term: Term, scope: Scope) -> bool:
     return any(_is_type_test(user, term) for user, _ in evidence.direct_uses(term, scope))

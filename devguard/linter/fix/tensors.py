@@ -9,9 +9,17 @@ from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import HOST, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.ways import closure
-from devguard.linter.fix.signs import VIEWS, Proof, Signs, is_on_host, may_be_missing
+from devguard.linter.fix.signs import (
+    VIEWS,
+    Proof,
+    Signs,
+    is_on_host,
+    is_type_tested,
+    may_be_missing,
+)
 from devguard.linter.semantic import names
-from devguard.linter.semantic.values import Written
+from devguard.linter.semantic.classes import annotation_values
+from devguard.linter.semantic.values import Written, name_of
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import (
     Attr,
@@ -32,7 +40,11 @@ from devguard.linter.syntax.terms import (
 )
 
 _CLOSED = frozenset(("dict", "Dict", "Mapping", "TensorDescriptor"))
-_HOLDERS = frozenset(("dict", "tuple", "list", "TensorDescriptor", "from_tensor", "reinterpret"))
+_HOLDERS = {
+    *("dict", "tuple", "list", "TensorDescriptor", "from_tensor", "reinterpret", "make_ptr"),
+    *("from_dlpack", "fromDlpack", "to_dlpack", "asarray", "as_cuda_array"),
+}
+_ON_HANDLES = ("data_ptr", "mark_layout_dynamic", "mark_compact_shape_dynamic")
 
 
 class Tensor(NamedTuple):
@@ -42,6 +54,7 @@ class Tensor(NamedTuple):
     bound_at: int  # tells apart the values that one name holds
     proof: Proof
     is_read: bool  # the code would have raised by now if it were None
+    is_cupys: bool = False  # then its `.device` is the guard
 
 
 class Tensors:
@@ -78,8 +91,8 @@ class Tensors:
         return bool(is_item and loop and not any(self.at(loop)))
 
     @cached_property
-    def _sources(self) -> set[Term]:
-        return set(closure(self._launch.call.arguments, _placed_by))
+    def _sources(self) -> list[Term]:
+        return closure(self._launch.call.arguments, _placed_by)
 
     @cached_property
     def _beside(self) -> list[Term]:
@@ -87,14 +100,20 @@ class Tensors:
 
     @cached_property
     def _variables(self) -> list[Local | Param | Name]:
-        """Inputs come before what is made from them, and values tested for None come last."""
-        found = [each for each in self._beside if isinstance(each, Local | Param | Name)]
+        """Inputs come before what is made from them, and those that are tested come last."""
+        # Other frameworks are given views of tensors, which helpers of the project's often make.
+        related = self._beside if self._launch.launcher.is_on_grid else self._sources
+        found = [each for each in related if isinstance(each, Local | Param | Name)]
         scope = self._frame.scope
 
         def rank(term: Term) -> tuple[bool, bool, int]:
             source = bare(term)
+            arms = source.parts() if isinstance(source, Choice) else [source]
+            is_doubtful = may_be_missing(term, scope, ()) or any(
+                is_type_tested(bare(t), scope) for t in arms
+            )
             position = scope.params.index(source) if source in scope.params else _bound_at(term)
-            return may_be_missing(term, scope, ()), not isinstance(source, Param), position
+            return is_doubtful, not isinstance(source, Param), position
 
         return sorted((each for each in found if each.name.isidentifier()), key=rank)
 
@@ -112,10 +131,22 @@ class Tensors:
         if not self._is_held(term, statement) or is_on_host(term, self._launch.call.path):
             return None
         signs = self._signs(statement)
-        proof = signs.proof(term)
+        is_cupys = self._may_be_another_array and self._is_cupys(term)
+        proof = Proof(False, (Written(term, self._frame),)) if is_cupys else signs.proof(term)
         if not proof or not self._is_callers(term):
             return None
-        return Tensor(term.name, _bound_at(term), proof, signs.has_read(term))
+        return Tensor(term.name, _bound_at(term), proof, signs.has_read(term), is_cupys)
+
+    def _is_cupys(self, term: Term) -> bool:
+        frame, scope = self._frame, self._frame.scope
+        if (
+            type(term) is not Param
+            or may_be_missing(term, scope, ())
+            or is_type_tested(term, scope)
+        ):
+            return False
+        types = annotation_values(self._analysis.evaluator, term, frame)
+        return not term.kind.startswith("*") and [*map(name_of, types)] == ["cupy.ndarray"]
 
     def _is_callers(self, term: Term) -> bool:
         """Not if it is made on the current device, or on a `device` that is "cuda" by default."""
@@ -188,7 +219,7 @@ def _same_device(term: Term) -> Iterator[Term]:
             yield from term.arguments
         elif word.endswith("_like"):
             yield from term.args[:1]
-        elif isinstance(func, Attr) and (word in VIEWS or word == "data_ptr"):
+        elif isinstance(func, Attr) and (word in VIEWS or word in _ON_HANDLES):
             yield func.base
 
 
