@@ -5,7 +5,7 @@
   entry: devguard check --force-exclude
   language: python
   language_version: python3.15
-  types: [python]
+  types_or: [python, jupyter]
   require_serial: true
 
 - id: devguard-fix
@@ -14,5 +14,5 @@
   entry: devguard check --fix --force-exclude
   language: python
   language_version: python3.15
-  types: [python]
+  types_or: [python, jupyter]
   require_serial: true

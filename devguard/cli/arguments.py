@@ -10,6 +10,8 @@ from typing import NoReturn
 from devguard import __version__
 from devguard.linter.driver.config import FORMATS
 from devguard.linter.errors import DevguardError
+from devguard.linter.report.terminal import say
+lazy from devguard.cli import commands
 
 _COMMANDS = ("check", "list", "rule", "vendor", "selftest")
 _RECURSION_LIMIT = 25_000  # the visitor recurses over the longest chains that `limits.py` allows
@@ -35,6 +37,7 @@ def _add_file_options(parser: argparse.ArgumentParser, formats: tuple[str, ...])
     add, either = parser.add_argument, argparse.BooleanOptionalAction
     add("paths", nargs="*", metavar="PATH", help="files or folders (default: .); - for stdin")
     add("--output-format", choices=formats)
+    add("-o", "--output-file", metavar="FILE", help="write the output here, not to stdout")
     add("--strict", action=either, help="want a guard in the launching function itself")
     add("--stdin-filename", metavar="PATH", help="where the text on stdin belongs")
     for flag, what in (("--exclude", "skip these"), ("--extend-exclude", "skip these too")):
@@ -66,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="report findings", allow_abbrev=False)
     _add_file_options(check, FORMATS)
     add = check.add_argument
-    add("--fix", action="store_true", help="apply the safe fixes")
+    either = argparse.BooleanOptionalAction
+    add("--fix", action=either, help="apply the fixes, and drop stale baseline entries")
+    add("--fix-only", action=either, help="fix, and neither report nor fail on what is left")
     add("--diff", action="store_true", help="show the fixes instead of applying them")
     lists = {"--select": "run only", "--extend-select": "also run", "--ignore": "do not run"}
     for flag, what in lists.items():
@@ -78,7 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--baseline", metavar="FILE", help="report only findings that are not in this file")
     add("--no-baseline", action="store_true", help="report the baselined findings too")
     add("--write-baseline", nargs="?", const="", metavar="FILE", help="accept today's findings")
-    add("--exit-zero", action="store_true", help="exit with 0 even if there are findings")
+    add("--show-files", action="store_true", help="print the files that would be checked")
+    add("-e", "--exit-zero", action="store_true", help="exit with 0 even if there are findings")
+    add("--exit-non-zero-on-fix", action="store_true", help="exit with 1 if a file was changed")
     add("-q", "--quiet", action="store_true", help="print findings and errors, but no summary")
 
     listing = commands.add_parser("list", help="show every launch with its verdict")
@@ -95,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    if argv and argv[0] not in _COMMANDS and not {"--fix", "--diff"}.isdisjoint(argv):
+    if argv and argv[0] not in _COMMANDS and not {"--fix", "--fix-only", "--diff"}.isdisjoint(argv):
         argv = ["check", *argv]
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
@@ -107,9 +114,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def run(argv: list[str]) -> int:
-    from devguard.cli import commands
-    from devguard.linter.report.terminal import say
-
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
     try:
         args = _parse(argv)

@@ -3,18 +3,25 @@
 import os
 import sys
 from argparse import Namespace
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+lazy import subprocess
+lazy from importlib.util import find_spec
 
-from devguard.linter.driver.baseline import DEFAULT_NAME, Baseline
 from devguard.linter.driver.cache import default_folder
 from devguard.linter.driver.config import KEYS, Config, Configs
 from devguard.linter.driver.job import Job
 from devguard.linter.driver.workspace import Workspace
 from devguard.linter.errors import DevguardError
-from devguard.linter.findings import RULES, Problem
-from devguard.linter.report import machine, terminal, text
+from devguard.linter.findings import RULES, Finding
+from devguard.linter.report import terminal, text
 from devguard.linter.report.safe import shown_path
+lazy from devguard.cli import observed
+lazy from devguard.cli.vendor import vendor
+lazy from devguard.linter.driver.baseline import DEFAULT_NAME, Baseline, Match
+lazy from devguard.linter.report import hosts, machine
+lazy from devguard.linter.report.diff import write_diff
 
 _STALE_SHOWN = 20
 
@@ -45,70 +52,116 @@ def _main_config(job: Job) -> Config:
 
 
 def _baseline(args: Namespace, job: Job) -> Baseline | None:
-    file = args.baseline or _main_config(job).baseline
+    file, module = _main_config(job).baseline, job.workspace.module
     if args.write_baseline is not None:
-        return Baseline(args.write_baseline or file or DEFAULT_NAME, must_exist=False)
-    return Baseline(file, must_exist=True) if file and not args.no_baseline else None
+        return Baseline(args.write_baseline or file or DEFAULT_NAME, False, module)
+    return Baseline(file, True, module) if file and not args.no_baseline else None
 
 
-def _finish(problems: list[Problem], status: int) -> int:
+@contextmanager
+def _output(file: str | None) -> Iterator[None]:
+    """Sends stdout to the file, if there is one."""
+    if not file:
+        yield
+        return
+    try:
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        with (
+            open(file, "w", encoding="utf-8", errors="backslashreplace") as out,
+            redirect_stdout(out),
+        ):
+            yield
+    except OSError as error:
+        raise DevguardError(f"{file}: cannot write: {error.strerror}") from None
+
+
+def _finish(job: Job, status: int, quiet: bool = False) -> int:
     sys.stdout.flush()
-    for problem in sorted(set(problems)):
-        terminal.complain(problem)
-    return 2 if any(problem.is_fatal for problem in problems) else status
+    for problem in sorted(set(job.problems)):
+        terminal.complain(job.cells.problem(problem))
+    if not (job.files or job.problems or quiet):
+        terminal.say(
+            "warning", "no file was checked: there is no Python here, or it is all excluded"
+        )
+    return 2 if job.has_failed else status
 
 
 def check_command(args: Namespace) -> int:
     target = args.write_baseline
-    if target and (os.path.isdir(target) or target.endswith(".py")):  # `--write-baseline src/`
+    if target and (os.path.isdir(target) or target.endswith((".py", ".ipynb"))):  # it is a path
         args.paths, args.write_baseline = [*args.paths, target], ""
     job = _job(args)
-    args.output_format = args.output_format or _main_config(job).output_format
-    baseline = _baseline(args, job)
+    if args.show_files:
+        with _output(args.output_file):
+            terminal.write([(path, "")] for path in sorted(job.files))
+        return _finish(job, 0)
+    config, baseline = _main_config(job), _baseline(args, job)
     if baseline and args.write_baseline is not None:
-        return _write_baseline(job, baseline, args)
+        return _write_baseline(job, baseline, bool(args.fix))
     if args.diff:
-        return _diff(job, baseline, args.quiet)
-    findings = job.fix(baseline, args.statistics) if args.fix else job.check(args.statistics)
-    new = baseline.split(findings) if baseline else findings
-    status = int(bool(new) and not args.exit_zero)
-    if args.fix and job.workspace.unsaved:  # as a filter: stdout is the fixed text
+        return _diff(job, baseline, args)
+    if is_fixing := config.fix or config.fix_only:
+        findings = job.fix(baseline, args.statistics)
+    elif config.output_format == "json" and not args.statistics:
+        findings = job.edits(baseline)
+    else:
+        findings = job.check(args.statistics)
+    match = baseline.match(findings) if baseline else None
+    is_stale = bool(baseline and match and _settle(baseline, match, job, is_fixing, args.quiet))
+    new = [] if config.fix_only else [*map(job.cells.finding, match.new if match else findings)]
+    if is_fixing and job.workspace.unsaved:  # as a filter: stdout is the fixed text
         sys.stdout.buffer.write(next(iter(job.workspace.unsaved.values())))
         sys.stderr.write(text.as_plain(text.concise(new)))
-        return _finish(job.problems, status)
-    if args.output_format == "json":
-        sys.stdout.write(
-            (machine.statistics_json if args.statistics else machine.findings_json)(new)
-        )
-    elif args.output_format == "sarif":
-        sys.stdout.write(machine.sarif(new, job.problems))
-    elif args.output_format == "github":
-        sys.stdout.write(machine.github(new))
-    else:
-        layout = text.statistics if args.statistics else getattr(text, args.output_format)
-        ending = text.summary(new, job.tally.fixed, len(findings) - len(new), bool(job.problems))
-        terminal.write([*layout(new), *(() if args.quiet else ending)])
-    if baseline:
-        _warn_of_stale(baseline, job)
+    elif not config.fix_only:
+        with _output(args.output_file):
+            _report(new, len(findings) - len(new), job, is_stale and not is_fixing, args)
+    elif job.tally.fixed and not args.quiet:
+        terminal.write([[(f"Fixed {text.count(job.tally.fixed, 'finding')}.", "")]])
     _suggest_vendoring(job, args.quiet)
-    return _finish(job.problems, status)
+    is_changed = is_stale or job.tally.fixed
+    has_failed = new or (is_changed and (args.exit_non_zero_on_fix or not is_fixing))
+    return _finish(job, int(bool(has_failed) and not args.exit_zero), args.quiet)
 
 
-def _write_baseline(job: Job, baseline: Baseline, args: Namespace) -> int:
-    findings = job.fix(None, False) if args.fix else job.check()
-    baseline.write(findings, job.was_checked)
+def _report(new: list[Finding], known: int, job: Job, is_stale: bool, args: Namespace) -> None:
+    match form := _main_config(job).output_format:
+        case "json":
+            as_json = machine.statistics_json if args.statistics else machine.findings_json
+            sys.stdout.write(as_json(new))
+        case "sarif":
+            sys.stdout.write(hosts.sarif(new, job.problems))
+        case "github" | "gitlab":
+            sys.stdout.write(getattr(hosts, form)(new))
+        case _:
+            layout = text.statistics if args.statistics else getattr(text, form)
+            is_no_pass = is_stale or bool(job.problems) or not job.files
+            ending = text.summary(new, job.tally.fixed, known, is_no_pass)
+            terminal.write([*layout(new), *(() if args.quiet else ending)])
+
+
+def _write_baseline(job: Job, baseline: Baseline, is_fixing: bool) -> int:
+    findings = job.fix(None, False) if is_fixing else job.check()
+    match = baseline.match(findings)
+    baseline.write(match, baseline.stale(match, job.was_checked), accepts_new=True)
     terminal.say("wrote", f"{text.count(len(findings), 'finding')} to {shown_path(baseline.file)}")
-    return _finish(job.problems, 0)
+    return _finish(job, 0)
 
 
-def _warn_of_stale(baseline: Baseline, job: Job) -> None:
-    sys.stdout.flush()
-    stale = baseline.stale(job.was_checked)
-    for key in stale[:_STALE_SHOWN]:
-        entry = f"{key.path}: {key.rule} `{key.kernel}` in `{key.function}`"
-        terminal.say("warning", f"stale baseline entry: {entry}")
+def _settle(baseline: Baseline, match: Match, job: Job, is_fixing: bool, quiet: bool) -> bool:
+    """Reports the stale entries, or with `--fix` removes them. True if there was that to do."""
+    if job.workspace.unsaved or job.has_failed:  # the files on disk may still have the findings
+        return False
+    stale, name = baseline.stale(match, job.was_checked), shown_path(baseline.file)
+    if is_fixing:
+        if (is_written := baseline.write(match, stale, accepts_new=False)) and not quiet:
+            terminal.say("updated", f"{name}: {len(stale):,} stale removed, none added")
+        return is_written
+    for each in stale[:_STALE_SHOWN]:
+        entry = f"{each.path}: {each.rule} `{each.kernel}` in `{each.function}`"
+        terminal.say("error", f"stale baseline entry: {entry}")
     if stale:
-        terminal.say("warning", f"{len(stale):,} stale in all; `--write-baseline` drops them")
+        terminal.say("hint", f"`--fix` removes stale entries from {name}, which has {len(stale):,}")
+    return bool(stale)
 
 
 def _suggest_vendoring(job: Job, quiet: bool) -> None:
@@ -120,36 +173,33 @@ def _suggest_vendoring(job: Job, quiet: bool) -> None:
         terminal.say("hint", f"{copy}, `--fix` would {' and '.join(gains)}")
 
 
-def _diff(job: Job, baseline: Baseline | None, quiet: bool) -> int:
-    from devguard.linter.report.diff import write_diff
-
+def _diff(job: Job, baseline: Baseline | None, args: Namespace) -> int:
     changes = job.preview(baseline)
-    for change in changes:
-        write_diff(change.path, change.before, change.after)
-    if not quiet:
+    with _output(args.output_file):
+        for change in changes:
+            write_diff(change.path, change.before, change.after)
+    if not args.quiet:
         fixes = text.count(sum(len(change.fixed) for change in changes), "finding")
         terminal.say("would fix", f"{fixes} in {text.count(len(changes), 'file')}")
-    _suggest_vendoring(job, quiet)
-    return _finish(job.problems, int(bool(changes)))
+    _suggest_vendoring(job, args.quiet)
+    return _finish(job, int(bool(changes)), args.quiet)
 
 
 def list_command(args: Namespace) -> int:
     job = _job(args)
-    if args.observed is not None:
-        from devguard.cli import observed
-
-        sites = observed.read(args.observed)  # first, so that a bad file is refused at once
-        observed.write(sites, job.launches(), job.paths, args.output_format)
-    elif args.output_format == "json":
-        sys.stdout.write(machine.launches_json(job.launches()))
-    else:
-        terminal.write(text.launches(job.launches()))
-    return _finish(job.problems, 0)
+    sites = None if args.observed is None else observed.read(args.observed)  # refused at once
+    launches = job.launches()
+    with _output(args.output_file):
+        if sites is not None:
+            observed.write(sites, launches, job.paths, args.output_format)
+        elif args.output_format == "json":
+            sys.stdout.write(machine.launches_json(launches))
+        else:
+            terminal.write(text.launches(launches))
+    return _finish(job, 0)
 
 
 def vendor_command(args: Namespace) -> int:
-    from devguard.cli.vendor import vendor
-
     terminal.say("wrote", shown_path(vendor(args.path)))
     return 0
 
@@ -164,14 +214,7 @@ def rule_command(args: Namespace) -> int:
     codes = [code for code, rule in RULES.items() if args.code.lower() in (code.lower(), rule.name)]
     if not codes:
         raise DevguardError(f"unknown rule code `{args.code}`")
-    page = RULES[codes[0]].page
-    if terminal.wants_colour():
-        from rich.console import Console
-        from rich.markdown import Markdown
-
-        Console().print(Markdown(page))
-    else:
-        sys.stdout.write(page)
+    terminal.write_markdown(RULES[codes[0]].page)
     return 0
 
 
@@ -181,7 +224,5 @@ def selftest_command(args: Namespace) -> int:
             f"selftest needs {', '.join(missing)}: install the `runtime` extra, "
             'with `pip install ".[runtime]"` in a checkout of devguard'
         )
-    import subprocess
-
     # In a process of its own, so that the linter never imports torch.
     return subprocess.call([sys.executable, "-m", "devguard.testing.selftest"])

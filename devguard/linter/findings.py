@@ -38,6 +38,7 @@ class Span(NamedTuple):
     end_row: int
     end_column: int
     line: str
+    cell: int = 0  # in a notebook, once it is reported; its rows then count from the cell's first
 
 
 class FunctionId(NamedTuple):
@@ -53,7 +54,7 @@ class Fix(NamedTuple):
     """That a guard will do. Where it goes is worked out only when the edits are wanted."""
 
     launch: int  # the end of its call in the unit
-    made: int  # the end of an allocation that the guard must cover too, or 0
+    made: int  # the end of the allocation, query or stream read that is reported, or 0
     backends: frozenset[str]  # the accelerators that the guard must switch
     takes_with: bool
     takes_decorator: bool  # not looked into if torch's own `with` will do
@@ -67,6 +68,7 @@ class Edit(NamedTuple):
     end_row: int
     end_column: int
     content: str
+    cell: int = 0
 
 
 class Step(NamedTuple):
@@ -75,6 +77,7 @@ class Step(NamedTuple):
     name: str
     path: str
     row: int
+    cell: int = 0
 
 
 class WayIn(NamedTuple):
@@ -133,3 +136,4 @@ class Problem(NamedTuple):
     cause: str
     row: int = 0
     is_fatal: bool = True  # else a fix was declined, and its finding stands
+    cell: int = 0

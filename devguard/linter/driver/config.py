@@ -112,10 +112,10 @@ class Configs:
         }
         given = _parse({name.replace("_", "-"): value for name, value in flags.items()}, "")
         self._layers = _from_here(settings), _from_here(given)
-        self._default = self._overridden(Config(os.getcwd()))
-        self._fixed = self._default if isolated else None
+        self.default = self._overridden(Config(os.getcwd()))
+        self._fixed = self.default if isolated else None
         if files:
-            self._fixed = self._load(os.path.abspath(files[0])) or self._default
+            self._fixed = self._load(os.path.abspath(files[0])) or self.default
         self._found: dict[str, Config] = {}
 
     def of(self, folder: str) -> Config:
@@ -124,7 +124,7 @@ class Configs:
         if folder not in self._found:
             paths, parent = (os.path.join(folder, n) for n in FILE_NAMES), os.path.dirname(folder)
             own = next(filter(None, map(self._load, filter(os.path.isfile, paths))), None)
-            self._found[folder] = own or (self._default if parent == folder else self.of(parent))
+            self._found[folder] = own or (self.default if parent == folder else self.of(parent))
         return self._found[folder]
 
     def _load(self, path: str) -> Config | None:

@@ -146,7 +146,7 @@ def _has_init(folder: str) -> bool:
 
 def _is_python(entry: os.DirEntry[str]) -> bool:
     """`isfile` is slower, but follows links without failing on a loop."""
-    if not entry.name.endswith(".py"):
+    if not entry.name.endswith((".py", ".ipynb")):
         return False
     return entry.is_file(follow_symlinks=False) or os.path.isfile(entry)
 

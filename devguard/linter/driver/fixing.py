@@ -46,7 +46,7 @@ def changes_of(
     from devguard.linter.fix.changes import FileEditor
     from devguard.linter.fix.style import style_of
 
-    style = style_of(*_style_settings(top))
+    style = style_of(*style_settings(top))
     callers = Callers(context.choice.analysis)
 
     def change(path: str) -> Change:
@@ -55,7 +55,7 @@ def changes_of(
     return [each for _, each in share(list(by_path), change)]
 
 
-def _style_settings(folder: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def style_settings(folder: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The `tool` table of the nearest pyproject.toml, and ruff's nearest settings."""
     file = project_file(folder)
     tools = read_toml(file).get("tool", {}) if file else {}

@@ -4,20 +4,19 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
-from devguard.linter.driver.baseline import Baseline
 from devguard.linter.driver.cache import Knowledge
-from devguard.linter.driver.fixing import changes_of
+from devguard.linter.driver.cells import Cells
 from devguard.linter.driver.parallel import apart
 from devguard.linter.driver.run import Run
 from devguard.linter.driver.workspace import Group, Workspace
 from devguard.linter.errors import DevguardError, SourceError
 from devguard.linter.findings import Finding, Listed, Problem
-from devguard.linter.fix.write import replace_file
-
-if TYPE_CHECKING:
-    from devguard.linter.fix.changes import Change
+from devguard.linter.semantic.files import is_notebook
+lazy from devguard.linter.driver.baseline import Baseline
+lazy from devguard.linter.fix.changes import Change
+lazy from devguard.linter.fix.write import replace_file
+lazy from devguard.linter.syntax.notebook import Notebook
 
 _LARGE_PACKAGE = 300  # named files
 
@@ -37,7 +36,8 @@ class Job:
         self.tally = Tally()
         self._on_done = on_done
         named, asked = workspace.named(paths), [os.path.abspath(path) for path in paths]
-        self._checked = set(named)
+        self.files = set(named)
+        self.cells = Cells(workspace.read)  # use it only once the fixes are written
         self._groups = workspace.groups(named)
         self._folders = tuple(os.path.join(path, "") for path in asked if os.path.isdir(path))
         found = workspace.files.problems
@@ -82,15 +82,13 @@ class Job:
         return _in_order(self._each(lambda _, run: run.findings(with_entry_points)))
 
     def launches(self) -> list[Listed]:
-        return sorted(self._each(lambda _, run: run.listed()))
+        return [*map(self.cells.listed, sorted(self._each(lambda _, run: run.listed())))]
 
     def _changes(
-        self, run: Run, findings: list[Finding], baseline: Baseline | None, with_each: bool = False
+        self, run: Run, findings: list[Finding], baseline: Baseline | None
     ) -> list[Change]:
-        findings = _in_order(findings)
-        wanted = baseline.split(findings, final=False) if baseline else findings
-        named = [each for each in wanted if each.path in run.named]
-        changes = changes_of(run.fix_context, run.top, named, with_each)
+        named = _to_fix(run, findings, baseline)
+        changes = [*map(self._as_stored, run.changes(named))]
         self.tally.more_fixes += sum(each.wants_guard for each in named)
         self.tally.has_smaller_fix |= any(each.has_smaller_fix for each in changes)
         self.problems += [
@@ -100,25 +98,31 @@ class Job:
         ]
         return changes
 
+    def _as_stored(self, change: Change) -> Change:
+        if not (change.fixed and is_notebook(change.path)):
+            return change
+        try:
+            before = self.workspace.read(change.path)
+            if (notebook := Notebook(before)).python != change.before:
+                raise SourceError("it changed while it was being checked")
+            return change._replace(before=before, after=notebook.edited(change.after))
+        except SourceError as error:
+            declined = [each._replace(fix=None, obstacle=error.cause) for each in change.fixed]
+            return change._replace(fixed=[], declined=change.declined + declined)
+
     def preview(self, baseline: Baseline | None) -> list[Change]:
         changes = self._each(lambda _, run: self._changes(run, run.findings(), baseline))
         return sorted(each for each in changes if each.fixed)
 
-    def edits(self, baseline: Baseline | None = None) -> tuple[list[Finding], list[Change]]:
-        """What `check` finds, with the edits of each fix, and each file with all of them made.
+    def edits(self, baseline: Baseline | None) -> list[Finding]:
+        """What `check` finds, each with the edits of its fix, or with why that was declined."""
 
-        Nothing is written. A finding whose fix is declined has its reason instead.
-        """
-
-        def work(_: Group, run: Run) -> Iterator[tuple[list[Finding], list[Change]]]:
+        def work(_: Group, run: Run) -> Iterator[Finding]:
             findings = run.findings()
-            changes = self._changes(run, findings, baseline, with_each=True)
-            known = {f.order: f for each in changes for f in (*each.fixed, *each.declined)}
-            yield [known.get(f.order, f) for f in findings], [c for c in changes if c.fixed]
+            known = {each.order: each for each in run.edited(_to_fix(run, findings, baseline))}
+            return (known.get(each.order, each) for each in findings)
 
-        parts = self._each(work)
-        findings = [each for part, _ in parts for each in part]
-        return _in_order(findings), sorted(each for _, part in parts for each in part)
+        return _in_order(self._each(work))
 
     def fix(self, baseline: Baseline | None, with_entry_points: bool) -> list[Finding]:
         """Applies the fixes, and returns what a second look still finds."""
@@ -149,25 +153,24 @@ class Job:
         self.tally.fixed += len(change.fixed)
         return True
 
+    @property
+    def has_failed(self) -> bool:
+        return any(problem.is_fatal for problem in self.problems)
+
     def was_checked(self, path: str, code: str) -> bool:
         """Whether this run would have reported the rule in that file, had it been broken there."""
         failed = (problem.path for problem in self.problems if problem.is_fatal)
         if any(path == each or path.startswith(each + os.sep) for each in failed):
             return False
-        if path in self._checked:
+        if path in self.files:
             return code in self.workspace.configs.of(os.path.dirname(path)).codes_for(path)
         return path.startswith(self._folders) and not os.path.exists(path)
 
 
-def fix_text(workspace: Workspace, path: str, text: bytes) -> tuple[list[Finding], Change | None]:
-    """`Job.edits` for a text that stands in for the file at `path`, which need not exist."""
-    workspace.unsaved = {(path := os.path.abspath(path)): text}
-    job = Job(workspace, [path], lambda: None)
-    findings, changes = job.edits()
-    for problem in job.problems:
-        if problem.is_fatal:
-            raise SourceError(problem.cause, problem.row)
-    return findings, next(iter(changes), None)
+def _to_fix(run: Run, findings: list[Finding], baseline: Baseline | None) -> list[Finding]:
+    findings = _in_order(findings)
+    wanted = baseline.match(findings).new if baseline else findings
+    return [each for each in wanted if each.path in run.named]
 
 
 def _key(finding: Finding) -> tuple[str, ...]:

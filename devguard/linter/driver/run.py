@@ -3,15 +3,17 @@
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from hashlib import sha256
 
 from devguard.linter.driver.config import Config, Configs
-from devguard.linter.driver.fixing import context_of
+from devguard.linter.driver.fixing import changes_of, context_of, style_settings
 from devguard.linter.driver.project import Project
 from devguard.linter.driver.records import Checked, Pending
 from devguard.linter.driver.suppressions import Suppressions
-from devguard.linter.driver.through import Through
-from devguard.linter.findings import Finding, Listed, Problem
+from devguard.linter.findings import Finding, FunctionId, Listed, Problem
 from devguard.linter.fix.context import FixContext
+lazy from devguard.linter.driver.through import Through
+lazy from devguard.linter.fix.changes import Change
 
 _OTHER_BACKEND = "it serves another backend, so it needs `devguard vendor` or `fix-guard`"
 
@@ -23,8 +25,8 @@ class Run:
         self.top, self._configs = top, configs
         self._codes: dict[str, set[str]] = {}
         folders = {project.folder_of(path) for path in project.records}
-        strict = frozenset(each for each in folders if configs.of(each).strict)
-        self._checked: Checked = project.ask("checked", strict)
+        self._strict = frozenset(each for each in folders if configs.of(each).strict)
+        self._checked: Checked = project.ask("checked", self._strict)
         self._verdicts = self._checked.verdicts
         self._comments = {
             p: Suppressions(p, v.comments) for p, v in self._verdicts.items() if v.comments
@@ -41,7 +43,7 @@ class Run:
             ]
             found += [each for each in verdicts.findings if each.path in self.named]
         once = {finding.order: finding for finding in reversed(found)}
-        kept = [self._settled(each) for each in once.values() if not self._silenced(each)]
+        kept = self._settled([each for each in once.values() if not self._silenced(each)])
         for path, comments in self._comments.items():
             is_whole = path in self.named and not self._verdicts[path].errors
             if is_whole and "DG008" in self._enabled(path):
@@ -71,16 +73,18 @@ class Run:
         return Through(self.project, self.named)
 
     def _with_entry_points(self, findings: list[Finding]) -> list[Finding]:
-        ways = self.project.ways()
+        ways, launches = self.project.ways(), [each for each in findings if each.way]
 
-        def entry_points(finding: Finding) -> Finding:
+        def above(finding: Finding) -> tuple[FunctionId, ...]:
             launch = self._pending(finding)
-            return finding._replace(
-                entry_points=(*ways.entry_points(launch.function, launch.needs or ()),)
-            )
+            return (*ways.entry_points(launch.function, launch.needs or ()),)
 
-        self.project.on_all_cores([each for each in findings if each.way], entry_points)
-        return [entry_points(each) if each.way else each for each in findings]
+        def work() -> dict[object, tuple[FunctionId, ...]]:
+            self.project.on_all_cores(launches, above)
+            return {each.order: above(each) for each in launches}
+
+        found = self.project.remember(("entry points", _places(launches)), work)
+        return [each._replace(entry_points=found.get(each.order, ())) for each in findings]
 
     def _enabled(self, path: str) -> set[str]:
         if path not in self._codes:
@@ -108,14 +112,41 @@ class Run:
         first = {each[0]: each for each in reversed(errors) if each[0] in self.named}
         return (Problem(*each) for each in first.values())
 
-    def _settled(self, finding: Finding) -> Finding:
-        """Without its fix, if that needs a guard which the project does not have."""
-        if finding.fix is None or self.fix_context.can_apply(finding.path, finding.fix):
-            return finding
-        obstacle = finding.obstacle or _OTHER_BACKEND
-        return finding._replace(fix=None, obstacle=obstacle, wants_guard=True)
+    def _settled(self, findings: list[Finding]) -> list[Finding]:
+        """Without the fixes that need a guard which the project does not have."""
+        if not (fixes := [(each, each.fix) for each in findings if each.fix]):
+            return findings
+        context = self.fix_context
+        stuck = self.project.remember(
+            ("stuck", _places(findings), context.lists_devguard),
+            lambda: {each.order for each, fix in fixes if not context.can_apply(each.path, fix)},
+        )
+        return [
+            each._replace(fix=None, obstacle=each.obstacle or _OTHER_BACKEND, wants_guard=True)
+            if each.order in stuck
+            else each
+            for each in findings
+        ]
+
+    def changes(self, findings: list[Finding], with_each: bool = False) -> list[Change]:
+        return changes_of(self.fix_context, self.top, findings, with_each)
+
+    def edited(self, findings: list[Finding]) -> list[Finding]:
+        """The fixable ones, each with its own edits or with why it has none."""
+
+        def work() -> list[Finding]:
+            return [f for each in self.changes(findings, True) for f in each.fixed + each.declined]
+
+        if not (findings := [each for each in findings if each.fix]):
+            return []
+        settings = self.fix_context.lists_devguard, repr(style_settings(self.top)), self._strict
+        return self.project.remember(("edited", _places(findings), *settings), work)
 
     @cached_property
     def fix_context(self) -> FixContext:
         guard = self._configs.of(self.top).fix_guard
         return context_of(self.project, self.top, guard, self._checked)
+
+
+def _places(findings: list[Finding]) -> bytes:
+    return sha256(ascii(sorted(each.order for each in findings)).encode()).digest()

@@ -6,18 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from devguard.linter.driver.cache import Cache, Knowledge
 from devguard.linter.driver.config import Config, Configs
 from devguard.linter.driver.discovery import Files
 from devguard.linter.driver.parallel import share
 from devguard.linter.driver.project import Project
-from devguard.linter.frameworks import Frameworks
-from devguard.linter.semantic.files import Record, stamp
-
-if TYPE_CHECKING:
-    from devguard.linter.semantic.package import Package
+from devguard.linter.semantic.files import Record, read_bytes, read_file, stamp
+lazy from devguard.linter.driver.scan import scan
+lazy from devguard.linter.frameworks import Frameworks
+lazy from devguard.linter.semantic.modules import Module
+lazy from devguard.linter.semantic.package import Package
 
 _MANY_FILES = 24
 
@@ -47,6 +46,14 @@ class Workspace:
 
     def read_stdin(self, path: str) -> None:
         self.unsaved[path] = sys.stdin.buffer.read()
+
+    def read(self, path: str) -> bytes:
+        return self.unsaved[path] if path in self.unsaved else read_file(path)
+
+    def module(self, path: str) -> Module:
+        """The file as it is now, apart from any package."""
+        frameworks = self.frameworks(self.configs.default)
+        return Module(path, lambda: read_bytes(path, self.unsaved.get(path)), frameworks)
 
     def named(self, paths: list[str]) -> list[str]:
         """The files to report on."""
@@ -87,8 +94,6 @@ class Workspace:
         records = self._records(sorted({*members, *group.named}), old, group.config)
 
         def package() -> Package:
-            from devguard.linter.semantic.package import Package
-
             roots = files.roots(group.top, group.is_package)
             return Package(group.top, roots, records, self.frameworks(group.config), self.unsaved)
 
@@ -110,8 +115,7 @@ class Workspace:
         }
         stale = [path for path in paths if path not in found or path in self.unsaved]
         if stale:
-            from devguard.linter.driver.scan import scan
-
+            import_module("devguard.linter.driver.scan")  # once, before forking
             frameworks, unsaved = self.frameworks(config), self.unsaved
 
             def read(path: str) -> Record:

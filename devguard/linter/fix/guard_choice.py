@@ -12,6 +12,7 @@ from devguard.linter.devices.analysis import Analysis
 from devguard.linter.fix import helpers
 from devguard.linter.fix.context import FIX_GUARD, INLINE, FixContext
 from devguard.linter.fix.importing import Importing, defers_torch, imports_of
+from devguard.linter.semantic.files import is_notebook
 from devguard.linter.semantic.modules import Definition, Module
 from devguard.linter.semantic.names import GUARD_COPY
 from devguard.linter.syntax.terms import Define, Import, bare, walk
@@ -148,7 +149,7 @@ class GuardChoice:
         users = {home.path, *self._users[function]}
         if module.path in users:
             return True
-        if self._realm(home) != self._realm(module):
+        if self._realm(home) != self._realm(module) or is_notebook(home.path):
             return False
         # If nothing imports it yet, its file must not be a script or need more libraries.
         is_module = self._package.parent != self._package.top

@@ -1,1 +1,1 @@
-"""Findings as text, JSON, GitHub annotations or SARIF."""
+"""Findings as text, JSON, or the formats of code hosts."""

@@ -1,7 +1,7 @@
 """Puts the way in to a finding, and the reason for a verdict, into words."""
 
 from devguard.linter.findings import Finding, Listed, Step, WayIn
-from devguard.linter.report.safe import shown_path
+from devguard.linter.report.safe import in_cell, shown_path
 
 _CALLERS_SHOWN = 3
 
@@ -35,7 +35,7 @@ def _route(way: WayIn) -> str:
 
 
 def _place(step: Step) -> str:
-    return shown_path(step.path) + (f":{step.row}" if step.row else "")
+    return shown_path(step.path) + in_cell(step.cell) + (f":{step.row}" if step.row else "")
 
 
 def _sites(steps: tuple[Step, ...]) -> str:

@@ -12,6 +12,10 @@ def plain(text: str) -> str:
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text).replace("##[", "##\\[")
 
 
+def in_cell(cell: int) -> str:
+    return f":cell {cell}" if cell else ""
+
+
 def shown_path(path: str) -> str:
     """Relative to the working folder if inside it, and never starting like a workflow command."""
     relative = path.removeprefix(os.path.join(os.getcwd(), ""))

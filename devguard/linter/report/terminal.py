@@ -4,14 +4,16 @@ import os
 import sys
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+
+lazy from rich.console import Console
+lazy from rich.markdown import Markdown
+lazy from rich.progress import Progress
+lazy from rich.segment import Segment, Segments
+lazy from rich.style import Style
 
 from devguard.linter.findings import Problem
-from devguard.linter.report.safe import plain, shown_path
+from devguard.linter.report.safe import in_cell, plain, shown_path
 from devguard.linter.report.text import Line, as_plain
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 _PATIENCE_SECONDS = 0.5
 
@@ -26,10 +28,6 @@ def write(lines: Iterable[Line]) -> None:
     if not wants_colour():
         sys.stdout.write(as_plain(lines))
         return
-    from rich.console import Console
-    from rich.segment import Segment, Segments
-    from rich.style import Style
-
     pieces = [
         piece
         for line in lines
@@ -38,12 +36,19 @@ def write(lines: Iterable[Line]) -> None:
     Console(force_terminal=True).print(Segments(pieces), soft_wrap=True, end="")
 
 
+def write_markdown(page: str) -> None:
+    if wants_colour():
+        Console().print(Markdown(page))
+    else:
+        sys.stdout.write(page)
+
+
 def say(label: str, message: str) -> None:
     print(f"{label}: {plain(message)}", file=sys.stderr)
 
 
 def complain(problem: Problem) -> None:
-    row = f":{problem.row}" if problem.row else ""
+    row = f"{in_cell(problem.cell)}:{problem.row}" if problem.row else ""
     say(
         "error" if problem.is_fatal else "warning",
         f"{shown_path(problem.path)}{row}: {problem.cause}",
@@ -62,9 +67,6 @@ class ProgressBar:
             return
         self._due = time.monotonic() + 0.1
         if self._bar is None:
-            from rich.console import Console
-            from rich.progress import Progress
-
             # No refresh thread: it would not mix with forking.
             self._bar = Progress(console=Console(stderr=True), transient=True, auto_refresh=False)
             self._bar.add_task("Reading files")

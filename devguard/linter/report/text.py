@@ -6,7 +6,7 @@ from unicodedata import east_asian_width
 
 from devguard.linter.findings import RULES, Finding, Listed, Span
 from devguard.linter.report.notes import notes, reason
-from devguard.linter.report.safe import plain, shown_path
+from devguard.linter.report.safe import in_cell, plain, shown_path
 
 Line = list[tuple[str, str]]
 _WIDEST = 200
@@ -15,7 +15,7 @@ _BAD = ("unguarded", "wrong-guard")
 
 
 def _position(path: str, span: Span) -> str:
-    return f"{shown_path(path)}:{span.row}:{span.column}"
+    return f"{shown_path(path)}{in_cell(span.cell)}:{span.row}:{span.column}"
 
 
 def _title(finding: Finding) -> Line:

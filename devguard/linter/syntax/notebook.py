@@ -50,13 +50,13 @@ class Notebook:
         """The old and the new source of each cell that differs in an edited `python`."""
         imports, *parts = _BETWEEN_CELLS.split(python.decode().removeprefix(_HEAD))
         if len(parts) != len(self._sources):
-            raise SourceError("not fixed: a guard would reach from one cell into the next")
+            raise SourceError("a guard would reach from one cell into the next")
         parts[0] = imports.lstrip("\n") + parts[0]
         new = (part[:-1].replace(_STAND_IN, "").replace(_COMMENTED, "") for part in parts)
         cells = zip(self._sources.items(), new, strict=True)
         found = {number: (old, now) for (number, old), now in cells if old != now}
         if any(_magic_of(old) != _magic_of(now) for old, now in found.values()):
-            raise SourceError("not fixed: an import would go above a cell magic")
+            raise SourceError("an import would go above a cell magic")
         return found
 
     def edited(self, python: bytes) -> bytes:
