@@ -15,7 +15,35 @@ COMMAND = [sys.executable, "-m", "devguard"]
 KERNEL = "import torch\nimport triton\n\n\n@triton.jit\ndef bump(x):\n    pass\n\n\n"
 BARE = KERNEL + "def run(x: torch.Tensor):\n    bump[(1,)](x)\n"
 BARE_ROW = 11
+UNFIXABLE = KERNEL + "def vague(x):\n    return lambda: bump[(1,)](8)\n"
 GUARD = 'with torch.cuda.device(x.device if x.device.type == "cuda" else -1):'
+
+
+def notebook(*sources, language="python", **layout):
+    """As Jupyter saves it. A source that starts with `# Title` is a Markdown cell."""
+    output = {"name": "stdout", "output_type": "stream", "text": ['"source": ["é"]\n']}
+    code = {"cell_type": "code", "execution_count": 1, "outputs": [output]}
+    cells = [
+        ({"cell_type": "markdown"} if source.startswith("# Title") else code)
+        | {"metadata": {"source": 1.0e-5}, "source": source.rstrip("\n").splitlines(keepends=True)}
+        for source in sources
+    ]
+    about = {"kernelspec": {"language": language, "name": "any"}}
+    whole = {"cells": cells, "metadata": about, "nbformat": 4, "nbformat_minor": 4}
+    return (json.dumps(whole, **{"indent": 1, "ensure_ascii": False} | layout) + "\n").encode()
+
+
+def with_edits(text, edits):
+    """Applies edits as the JSON output has them."""
+    lines = text.split("\n")
+
+    def offset(place):
+        return sum(len(line) + 1 for line in lines[: place["row"] - 1]) + place["column"] - 1
+
+    for each in reversed(edits):
+        start, end = offset(each["location"]), offset(each["end_location"])
+        text = text[:start] + each["content"] + text[end:]
+    return text
 
 
 class Outcome(NamedTuple):

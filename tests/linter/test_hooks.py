@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from linter_support import BARE, GUARD, REPOSITORY
+from linter_support import BARE, GUARD, REPOSITORY, notebook
 
 SHIPPED = ["devguard", "rules", "pyproject.toml", "README.md", ".pre-commit-hooks.yaml"]
 
@@ -24,7 +24,7 @@ def test_check_then_fix(project, tmp_path, monkeypatch):
         copy(REPOSITORY / name, source / name)
     hooks = "[{id: devguard}, {id: devguard-fix}]"
     config = f"repos: [{{repo: '{source}', rev: '{commit_all(source)}', hooks: {hooks}}}]"
-    project.write({"ops.py": BARE, ".pre-commit-config.yaml": config})
+    project.write({"ops.py": BARE, "a.ipynb": notebook(BARE), ".pre-commit-config.yaml": config})
     commit_all(project.root)
     monkeypatch.setenv("PRE_COMMIT_HOME", str(home))
 
@@ -32,7 +32,7 @@ def test_check_then_fix(project, tmp_path, monkeypatch):
         command = [sys.executable, "-m", "pre_commit", "run", name, "--all-files"]
         return subprocess.run(command, capture_output=True, text=True)
 
-    assert "ops.py:11:5" in hook("devguard").stdout
+    assert {"ops.py:11:5", "a.ipynb:cell"} <= {*hook("devguard").stdout.split()}
     assert "files were modified" in hook("devguard-fix").stdout
     assert GUARD in project.read("ops.py")
     assert hook("devguard").returncode == 0

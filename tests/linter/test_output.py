@@ -3,10 +3,10 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from linter_support import BARE, BARE_ROW, KERNEL
+from linter_support import BARE, BARE_ROW, KERNEL, UNFIXABLE, with_edits
 
 SCHEMA = json.loads((Path(__file__).parent / "data/sarif-2.1.0-rtm.5.json").read_text())
-FORMATS = ["full", "concise", "json", "github", "sarif"]
+FORMATS = ["full", "concise", "json", "github", "gitlab", "sarif"]
 
 
 @pytest.fixture
@@ -61,9 +61,102 @@ def test_sarif_is_valid_and_names_unchecked_files(bare):
     assert "broken%20file.py" in json.dumps(invocation)
 
 
+def test_json_has_edits_that_each_fix_one_finding(project):
+    source = BARE.replace("import torch\n", "from torch import Tensor\n").replace("torch.T", "T")
+    source += "\n\ndef größe(é: Tensor):\n    bump[(1,)](é)\n\n\ndef vague(x):\n    bump[(1,)](8)\n"
+    project.write({"ops.py": source})
+    *fixable, vague = project.json("check")
+    assert project.json("check") == [*fixable, vague]
+    assert (len(fixable), vague["fix"]) == (2, None)
+    for finding in fixable:
+        project.write({"ops.py": with_edits(source, finding["fix"]["edits"])})
+        left = {each["function"] for each in project.json("check")}
+        assert left == {"run", "größe", "vague"} - {finding["function"]}
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_hosts_get_paths_from_the_root_of_the_repository(project, monkeypatch, has_git):
+    project.write({"lib/ops.py": BARE, "docs/index.md": ""})
+    if not has_git:
+        (project.root / ".git").rmdir()
+        monkeypatch.setenv("GITHUB_WORKSPACE", str(project.root))
+    for folder, path in (("lib", "."), ("docs", "../lib")):
+        monkeypatch.chdir(project.root / folder)
+        assert ",file=lib/ops.py," in project.run("check", path, "--output-format", "github").out
+        assert '"path": "lib/ops.py"' in project.run("check", path, "--output-format", "gitlab").out
+        assert '"uri": "lib/ops.py"' in project.run("check", path, "--output-format", "sarif").out
+
+
+def test_sarif_has_what_code_scanning_asks_for(bare):
+    bare.write({"ops.py": BARE + "\ndef entry(x):\n    run(x)\n"})
+    report = json.loads(bare.run("check", "--output-format", "sarif").out)
+    jsonschema.validate(report, SCHEMA)
+    for rule in report["runs"][0]["tool"]["driver"]["rules"]:
+        assert len(rule["shortDescription"]["text"]) < len(rule["fullDescription"]["text"]) <= 1024
+        assert rule["help"]["text"].startswith(f"# {rule['id']}")
+    (result,) = report["runs"][0]["results"]
+    assert result["partialFingerprints"]["primaryLocationLineHash"]
+    assert result["relatedLocations"][0]["physicalLocation"]["region"] == {"startLine": 14}
+
+
+def test_gitlab_fingerprints_differ_and_survive_moved_lines(project):
+    def report(source):
+        project.write({"ops.py": source + "    bump[(1,)](x)\n"})
+        return json.loads(project.run("check", "--output-format", "gitlab").out)
+
+    before, after = report(BARE), report("\n" + BARE)
+    assert [each["location"]["lines"]["begin"] for each in after] == [12, 13]
+    assert (after[0]["check_name"], after[0]["severity"]) == ("DG001", "major")
+    assert len({each["fingerprint"] for each in before + after}) == 2
+
+
+@pytest.mark.parametrize("flags", [["check"], ["check", "--diff"], ["list"]])
+def test_output_file(bare, flags):
+    status, out, _ = bare.run(*flags)
+    assert bare.run(*flags, "--output-file", "new/out.txt")[:2] == (status, "")
+    assert bare.read("new/out.txt") == out
+    assert bare.run(*flags, "-o", "new").err.startswith("error: new: cannot write")
+
+
+def test_show_files(bare):
+    bare.write({"a.ipynb": "", "b.txt": "", "old/c.py": ""})
+    out = f"{bare.root / 'a.ipynb'}\n{bare.root / 'ops.py'}\n"
+    assert bare.run("check", "--show-files", "--exclude", "old") == (0, out, "")
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "is_fixed", "status", "ending"),
+    [
+        ("", "--fix", True, 1, "Found 2 findings (1 fixed, 1 remaining).\n"),
+        ("", "--fix --no-fix", False, 1, "fixable with `--fix`.\n"),
+        ("fix = true", "", True, 1, "1 remaining).\n"),
+        ("fix = true", "--no-fix", False, 1, "fixable with `--fix`.\n"),
+        ("", "--fix-only", True, 0, "Fixed 1 finding.\n"),
+        ("", "--fix-only --exit-non-zero-on-fix", True, 1, "Fixed 1 finding.\n"),
+        ("", "--fix --exit-non-zero-on-fix ops.py", True, 1, "0 remaining).\n"),
+        ("", "--fix ops.py", True, 0, "0 remaining).\n"),
+        ("", "--fix-only --exit-non-zero-on-fix vague.py", False, 0, ""),
+    ],
+)
+def test_the_flags_of_fixing(bare, config, flags, is_fixed, status, ending):
+    bare.write({"vague.py": UNFIXABLE})
+    bare.configure(config)
+    outcome = bare.run("check", *flags.split())
+    assert (outcome.status, bare.read("ops.py") != BARE) == (status, is_fixed)
+    assert outcome.out.endswith(ending)
+
+
 def test_a_clean_run(project):
+    project.write({"ops.py": KERNEL})
     assert project.run("check") == (0, "All checks passed!\n", "")
     assert project.run("check", "--output-format", "json") == (0, "[]\n", "")
+
+
+def test_a_run_that_checks_nothing_says_so(bare):
+    for flags in (["check", "--exclude", "*.py"], ["--fix", "--force-exclude", "--exclude=*", "."]):
+        status, out, err = bare.run(*flags)
+        assert (status, out) == (0, "")
+        assert err.startswith("warning: no file was checked")
 
 
 def test_colour_changes_only_the_colour(bare, monkeypatch):
