@@ -177,7 +177,7 @@ def measure(package: Path, root: Path, with_copy: bool) -> tuple[list[str], list
     faults += [f"{f['filename']}: a second run would fix more" for f in after if f["fixable"]]
     fixed = found - left
     row = [f"{found:,}", f"{fixed:,} ({fixed / max(found, 1):.1%})"]
-    row += [f"{lines / max(len(before) - len(after), 1):.1f}", f"{sum(n for n, _ in audits):,}"]
+    row += [f"{lines / max(fixed, 1):.1f}", f"{sum(n for n, _ in audits):,}"]
     return [*row, str(len(faults)), f"{fix_time / check_time:.1f}"], faults
 
 

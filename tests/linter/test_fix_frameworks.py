@@ -14,6 +14,13 @@ CASES = {
         >   stream = torch.cuda.current_stream()
         >   ct.launch(stream, (size,), kernel, (x,))
     """,
+    "cutile, with the arguments from a function": """
+        import cuda.tile as ct
+        def f(kernel, x: torch.Tensor):
+            def arguments(size):
+                return x, size
+        >   ct.launch(torch.cuda.current_stream(), (1,), kernel, arguments(8))
+    """,
     "cute": """
         import cutlass.cute as cute
         from cuda.bindings.driver import CUstream

@@ -8,6 +8,7 @@ from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import HOST, Ambient, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.ways import closure
+from devguard.linter.fix.signs import has_role
 from devguard.linter.semantic.values import Frame, Written, name_of
 from devguard.linter.syntax.terms import NONE, Attr, Call, Choice, Name, Term, last_name, spelling
 
@@ -57,17 +58,13 @@ class Dependents:
         """It loads the kernel, or exports a tensor to compile it with."""
         if isinstance(call.func, Attr) and call.func.name in _WARM_UPS:
             return call in inputs or spelling(call.func.base) == self._launch.launcher.kernel
-        return self._has_role(call, self._frame, "exporters")
-
-    def _has_role(self, call: Call, frame: Frame, *roles: str) -> bool:
-        is_named = last_name(call.func) in self._analysis.frameworks.words(*roles)
-        return is_named and not self._analysis.evaluator.roles(call.func, frame).isdisjoint(roles)
+        return has_role(self._analysis, call, self._frame, "exporters")
 
     def _uses_current(self, call: Call, frame: Frame, depth: int) -> bool:
         """As `current_stream()` does, all that CuPy and Numba do, and a helper that calls these."""
         evaluator, words = self._analysis.evaluator, self._analysis.frameworks.words
         is_bare = all(each is NONE for each in call.arguments)
-        if self._has_role(call, frame, "exporters", *(_READS if is_bare else ())):
+        if has_role(self._analysis, call, frame, "exporters", *(_READS if is_bare else ())):
             return True
         launcher = self._launch.launcher
         is_triton = launcher.is_on_grid and _package(launcher.maker) not in words("array-packages")

@@ -133,7 +133,7 @@ class Signs:
     def _is_shown(self, term: Term, reads: set[str]) -> bool:
         """Whether these reads of it, or a test, leave no doubt that it has a torch `.device`."""
         if reads & _OF_TENSORS or any(
-            truth and _is_type_test(test, term) and _names_tensor(test)
+            truth and _types_tested(test, term) == "torch.Tensor"
             for test, truth in holds(self._path)
         ):
             return True
@@ -154,18 +154,11 @@ class Signs:
         return any(
             isinstance(call, Call)
             and call.args[:1] == [given]
-            and last_name(call.func).endswith("_like")
-            and self._is_allocation(call)
+            and has_role(self._analysis, call, self._frame, "like-allocators")
             and call.statement
             and self._has_run(call.statement, call.path)
             for call, given in evidence.direct_uses(param, self._frame.scope)
         )
-
-    def _is_allocation(self, call: Call) -> bool:
-        roles = ("allocators", "like-allocators")
-        is_named = last_name(call.func) in self._analysis.frameworks.words(*roles)
-        evaluator = self._analysis.nearby.evaluator
-        return is_named and not evaluator.roles(call.func, self._frame).isdisjoint(roles)
 
     def _made(self, term: Term, is_used: bool, depth: int) -> Proof | None:
         if isinstance(term, Choice):
@@ -178,10 +171,9 @@ class Signs:
             return next(filter(None, (self.proof(t, True, depth) for t in term.operands)), None)
         if not isinstance(term, Call):
             return None
-        if self._is_allocation(term):
-            return Proof(True, self._beside(term, depth))
         method = term.func
-        if isinstance(method, Attr) and method.name in _MAKERS:
+        is_new = has_role(self._analysis, term, self._frame, "allocators", "like-allocators")
+        if is_new or (isinstance(method, Attr) and method.name in _MAKERS):
             return Proof(True, self._beside(term, depth))
         return self._made(method, True, depth) if isinstance(method, Attr) else None
 
@@ -208,6 +200,11 @@ class Signs:
             else:
                 signs = Signs(self._analysis, each.frame, None, other_arrays=self._other_arrays)
                 yield signs.proof(each.term, False, depth)
+
+
+def has_role(analysis: Analysis, call: Call, frame: Frame, *roles: str) -> bool:
+    is_named = last_name(call.func) in analysis.frameworks.words(*roles)
+    return is_named and not analysis.evaluator.roles(call.func, frame).isdisjoint(roles)
 
 
 def may_be_missing(term: Term, scope: Scope, path: Path) -> bool:
@@ -248,15 +245,14 @@ def is_annotated(term: Term) -> bool:
     return bool(words) and all(word.endswith("Tensor") or word == "Parameter" for word in words)
 
 
-def _is_type_test(test: Term, term: Term) -> bool:
+def _types_tested(test: Term, term: Term) -> str:
+    """What the test asks whether the term is, as it is spelled. Empty for any other test."""
     is_test = isinstance(test, Call) and last_name(test.func) in ("isinstance", "is_tensor")
-    return is_test and isinstance(test, Call) and [*map(bare, test.args[:1])] == [term]
-
-
-def _names_tensor(test: Term) -> bool:
-    assert isinstance(test, Call)
-    return len(test.args) == 1 or terms.spelling(test.args[1]) == "torch.Tensor"
+    given = test.args if is_test and isinstance(test, Call) else []
+    if not given or bare(given[0]) is not term:
+        return ""
+    return terms.spelling(given[1]) if given[1:] else "torch.Tensor"
 
 
 def is_type_tested(term: Term, scope: Scope) -> bool:
-    return any(_is_type_test(user, term) for user, _ in evidence.direct_uses(term, scope))
+    return any(_types_tested(user, term) for user, _ in evidence.direct_uses(term, scope))

@@ -26,6 +26,7 @@ from devguard.linter.syntax.terms import (
     Call,
     Choice,
     Const,
+    Define,
     Index,
     Items,
     Local,
@@ -228,7 +229,11 @@ def _placed_by(term: Term) -> Iterator[Term]:
     yield from _same_device(term)
     if isinstance(term, Choice) or (isinstance(term, Op) and term.name in _COMBINING):
         yield from term.parts()
+    elif isinstance(term, Define):  # such as a function that gives the arguments for a config
+        read = (t.name for each in term.scope.returns for t in terms.walk(each) if type(t) is Name)
+        yield from filter(None, map(term.scope.captured.get, read))
     elif isinstance(term, Call) and "device" not in term.keywords:
+        yield from [term.func] * isinstance(bare(term.func), Define)
         if isinstance(term.func, Attr) and term.func.name == "to":
             yield term.func.base  # the model knows whether that moves it
         is_beside = last_name(term.func) not in (*evidence.SIZES, *_MOVING)
