@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import triton
 _HERE = os.path.dirname(__file__)
 _SELFTEST = os.path.join(_HERE, "selftest", "")
 TORCH = tuple(os.path.join(folder, "") for folder in torch.__path__)
+_TRITONS_RUNTIME = os.path.join(os.path.dirname(triton.runtime.__file__), "")
 _MACHINERY = (
     os.path.join(_HERE, ""),
     os.path.join(os.path.dirname(_HERE), "runtime", ""),
@@ -51,7 +53,16 @@ def user_frames() -> Iterator[FrameType]:
 
 
 def user_site() -> Site:
-    return next((Site.of(frame) for frame in user_frames() if not _is_tuner(frame)), Site())
+    sites = (frame for frame in user_frames() if not (_is_tuner(frame) or _wraps_run(frame)))
+    return next(map(Site.of, sites), Site())
+
+
+def _wraps_run(frame: FrameType) -> bool:
+    """After `kernel.run = wrapper`, Triton calls the wrapper on its way from `kernel[grid]`."""
+    caller = frame.f_back
+    if caller is None or not frame.f_code.co_flags & inspect.CO_VARKEYWORDS:
+        return False
+    return caller.f_code.co_filename.startswith(_TRITONS_RUNTIME) or _is_tuner(caller)
 
 
 def _is_tuner(frame: FrameType) -> bool:

@@ -39,6 +39,9 @@ def check_mask(x):
     if (mask := make("cuda")).device != x.device:
         raise ValueError(f"got {x.device} and {mask.device}")
 
+def logged(run):
+    return lambda *args, **kwargs: run(*args, **kwargs)
+
 def refuse(x):
     assert x.dim() == 2
 

@@ -269,6 +269,17 @@ def test_a_process_group_of_one(x, backend):
     assert (gathered.device, gathered.tolist()) == (x.device, x.tolist())
 
 
+def test_a_recurrent_layer(x):
+    output, _ = torch.nn.LSTM(SIZE, 2).to(x.device)(x[None])
+    output.sum().backward()
+    assert (output.device, output.shape) == (x.device, (1, 2))
+
+
+@pytest.mark.parametrize("pin", [torch.Tensor.pin_memory, torch.ops.aten.pin_memory])
+def test_pinned_memory(d, pin):
+    assert pin(torch.ones(2)).is_pinned()
+
+
 def test_nvtx(x):
     with torch.cuda.nvtx.range("step"):
         torch.cuda.nvtx.mark("launch")

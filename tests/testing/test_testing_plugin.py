@@ -19,6 +19,10 @@ def test_PASSED_launch_written_in_the_test(x):
     library.double_kernel[(1,)](x, x, library.SIZE)
     assert x.sum() == 2 * library.SIZE
 
+def test_PASSED_launch_through_the_librarys_wrapper_of_run(x, monkeypatch):
+    monkeypatch.setattr(library.double_kernel, "run", library.logged(library.double_kernel.run))
+    library.double_kernel[(1,)](x, x, library.SIZE)
+
 @pytest.mark.parametrize("index", [1, 0])
 def test_PASSED_selects_a_gpu(index):
     torch.cuda.set_device(index)
@@ -240,6 +244,8 @@ def test_PASSED_large_tensors_keep_shapes_and_indices():
     wide, out = big.detach(), torch.empty(1 << 12, 1 << 12, device="cuda")
     assert torch.mm(wide, wide.T, out=out) is out  # minutes, if it ran
     print("resized", tuple(torch.neg(wide[0], out=out.new_empty(0)).shape))
+    many = torch.zeros(1, 1 << 18, dtype=torch.long, device="cuda")
+    torch.sparse_coo_tensor(many, wide[0], (1,), check_invariants=False).coalesce()
     compare = torch.testing.assert_close
     compare(big, big + 1, rtol=0, atol=0)
     last = torch.arange(1 << 20, device="cuda").flip(0)[0].item()

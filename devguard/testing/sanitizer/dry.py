@@ -153,7 +153,7 @@ def _is_numbers(value: object) -> bool:
 
 
 def _shapes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
-    """The result on the meta device, or None if it depends on the values or is an error."""
+    """The result on the meta device, or None if it is sparse, an error, or up to the values."""
 
     def on_meta(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
@@ -162,9 +162,10 @@ def _shapes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
         args, kwargs = hooks.MAP_TENSORS(Tensor, on_meta, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = _META
-        return (operator(*args, **kwargs),)
+        result = operator(*args, **kwargs)
     except Exception:
         return None
+    return (result,) if all(each.layout == torch.strided for each in tensors_in(result)) else None
 
 
 def _zeros_like(shape: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ _GATHER = torch.ops.c10d._allgather_base_.default
 
 def install(patches: hooks.Patches) -> None:
     patches.replace(hooks.NVTX, _nvtx())
+    # Else `nn.LSTM(...).cuda()` asks cuDNN to lay out its weights.
+    patches.set(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
     patches.wrap(hooks.NEW_PROCESS_GROUP, _gloo_for_nccl)
 
 

@@ -36,6 +36,7 @@ _GUARDED = frozenset(
     _PROPERTIES[name]
     for name in ("__getitem__", "__setitem__", "__invert__", "contiguous", "copy_", "nonzero")
 )
+_PINS = (Tensor.pin_memory, torch.ops.aten.pin_memory, torch.ops.aten._pin_memory)
 _SET_ITEM = _PROPERTIES["__setitem__"]
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _MAY_RETURN_THEIR_INPUT = (calls.TO, torch.as_tensor, torch.asarray)
@@ -111,7 +112,7 @@ def _call_for_a_tracer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _call_without_a_gpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if func is Tensor.pin_memory:
+    if func in _PINS:
         return set_label(args[0].clone(), PINNED)
     if func is Tensor.is_pinned:
         return label_of(args[0]) == PINNED
