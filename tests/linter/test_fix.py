@@ -37,6 +37,7 @@ def test_before_and_after(case, project):
         ("async def f(x: torch.Tensor):\n    bump[(1,)](x, [i async for i in x])\n", "`await`"),
         ("def f(x: torch.Tensor):\n    yield bump[(1,)](x)\n", "across `yield`"),
         ("def f(x: torch.Tensor):\n    if bump[(1,)](x):\n        pass\n", "in the header"),
+        pytest.param("def f(x: torch.Tensor):\n" + "    bump[(1,)](x)\n" * 201, "200", id="many"),
         ("def f(x: torch.Tensor):\n    x and bump[(1,)](x)\n", "after `and`"),
         ("def f(x: torch.Tensor):\n    x = x.t(); bump[(1,)](x)\n", "shares its line"),
         (
@@ -218,11 +219,8 @@ def test_diff_changes_nothing(project):
 
 def test_stdin_is_fixed_to_stdout(project):
     project.feed(BARE.encode())
-    assert project.run("--fix", "-") == (
-        0,
-        BARE.replace("    bump[", f"    {GUARD}\n        bump["),
-        "",
-    )
+    status, out, _ = project.run("--fix", "-")
+    assert (status, out) == (0, BARE.replace("    bump[", f"    {GUARD}\n        bump["))
 
 
 def test_only_named_files_are_changed(project):

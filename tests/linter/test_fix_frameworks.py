@@ -103,6 +103,24 @@ def test_or_the_function_is_decorated(project, name):
     assert project.findings() == []
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "view = 0\n    if n:\n        t = xs.contiguous()\n        view = convert(t)",
+        "view = [convert(t) for t in [xs.contiguous()] * n]",
+        "view = [t.contiguous() for t in xs]",
+        "view = [(t := s.contiguous()) for s in xs]",
+        "view = n or convert(t := xs.contiguous())",
+        "t = xs.contiguous()\n    view = convert(t)\n    del t",
+    ],
+)
+def test_a_variable_that_may_be_unbound_is_never_read(project, start):
+    source = f"import cuda.tile as ct\ndef f(k, xs, n):\n    {start}\n"
+    fixed = project.fixed(source + "    ct.launch(0, (1,), k, view)\n    bump[(1,)](*view)\n")
+    assert "(t.device" not in fixed
+    assert project.findings()
+
+
 def test_a_cupy_array_is_guarded_by_its_own_device(project):
     marked = """
         import cupy

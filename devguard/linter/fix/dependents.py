@@ -29,7 +29,7 @@ class Dependents:
         """The calls that a guard must cover. None if some are out of its reach."""
         analysis, launch, frame = self._analysis, self._launch, self._frame
         analysis.budget.renew()
-        needed: set[Term | None] = {self._stray} - {None}
+        needed: set[Term | None] = {self._stray} if self._stray else set()
         if not self._stray or not all(analysis.is_met(n, frame) for n in analysis.needs(launch)):
             streams = (s for s in analysis.streams(launch) if Ambient in map(type, s.devices))
             needed |= {launch.call, *(self._here(each.read) for each in streams)}
@@ -86,7 +86,7 @@ class Dependents:
         leaks = [each.start for each in frame.scope.withs if ends - {Ambient(frame.definition.id)}]
         if any(start <= at < end for at in (*leaks, *(each.start for each in trace.switches))):
             return True  # leaving the guard would undo that switch
-        inside = [each for each in frame.scope.calls if start <= each.start < end]
+        inside = {each for each in frame.scope.calls if start <= each.start < end}
         if not all(self._shares_device(e) for e in analysis.launches(frame) if e.call in inside):
             return True
         return bool(self._own_device) and not self._own_device.isdisjoint(_inputs(*inside))

@@ -21,6 +21,7 @@ from devguard.linter.syntax.terms import Call, Param, Statement
 Range = tuple[Statement, Statement]  # the first and the last of some siblings
 _SIMPLE = frozenset(("Expr", "Assign", "AnnAssign", "AugAssign", "Return"))
 _LOOPS = ("For", "While")
+_MAX_LAUNCHES = 200  # the plan for each launch reads the whole function
 _PATH_BACKENDS = {"ascend": "npu"}
 
 
@@ -44,6 +45,8 @@ def with_fix(analysis: Analysis, claim: Claim) -> Finding:
         return finding
     if launch.launcher.is_deferred:
         return finding._replace(obstacle="it runs in another thread, which a guard does not reach")
+    if len(analysis.launches(launch.frame)) > _MAX_LAUNCHES:
+        return finding._replace(obstacle=f"its function has over {_MAX_LAUNCHES} launches")
     planner, backends = Planner(analysis, launch, stray), _backends(analysis, launch)
     blocks, obstacle = planner.blocks()
     takes_decorator = not (blocks and backends <= INLINE) and planner.takes_decorator()

@@ -223,21 +223,6 @@ def may_be_missing(term: Term, scope: Scope, path: Path) -> bool:
     )
 
 
-def is_on_host(term: Term, path: Path) -> bool:
-    """Whether a test on the path has shown that it is no GPU tensor."""
-    for test, truth in holds(path):
-        asked = test.func if isinstance(test, Call) else test
-        if isinstance(asked, Attr) and bare(asked.base) is bare(term):
-            if asked.name in (("is_cpu", "is_pinned") if truth else ("is_cuda",)):
-                return True
-        elif isinstance(test, Op) and test.name == ("Equal" if truth else "NotEqual"):
-            parts = list(terms.walk(test))
-            is_cpu = any(isinstance(each, Const) and each.value == "cpu" for each in parts)
-            if is_cpu and any(isinstance(t, Attr) and bare(t.base) is bare(term) for t in parts):
-                return True
-    return False
-
-
 def is_annotated(term: Term) -> bool:
     """As a tensor and nothing else, apart from None. `Storage.Tensor` is not told apart."""
     words = evidence.annotation_words(term) if isinstance(term, Param) else set()

@@ -9,14 +9,7 @@ from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import HOST, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.ways import closure
-from devguard.linter.fix.signs import (
-    VIEWS,
-    Proof,
-    Signs,
-    is_on_host,
-    is_type_tested,
-    may_be_missing,
-)
+from devguard.linter.fix.signs import VIEWS, Proof, Signs, is_type_tested, may_be_missing
 from devguard.linter.semantic import names
 from devguard.linter.semantic.classes import annotation_values
 from devguard.linter.semantic.values import Written, name_of
@@ -45,6 +38,8 @@ _HOLDERS = {
     *("dict", "tuple", "list", "TensorDescriptor", "from_tensor", "reinterpret", "make_ptr"),
     *("from_dlpack", "fromDlpack", "to_dlpack", "asarray", "as_cuda_array"),
 }
+_COMBINING = (terms.ITEM, "Add", "Subtract", "Multiply", "Divide", "MatrixMultiply", "Or")
+_MOVING = ("to", "cuda", "cpu", "len", "int", "float", "bool", "min", "max", "cdiv", "range")
 _ON_HANDLES = ("data_ptr", "mark_layout_dynamic", "mark_compact_shape_dynamic")
 
 
@@ -76,7 +71,7 @@ class Tensors:
     def comes_from(self, param: Param) -> bool:
         """Whether `@guarded` can find the launch's device in the argument, or in an item of it."""
         call, scope = self._launch.call, self._frame.scope
-        if param not in self._sources or is_on_host(param, call.path) or _is_closed(param, scope):
+        if param not in self._sources or _is_on_host(param, call.path) or _is_closed(param, scope):
             return False
         if self._signs(call.statement).proof(param):
             return True
@@ -102,21 +97,20 @@ class Tensors:
     @cached_property
     def _variables(self) -> list[Local | Param | Name]:
         """Inputs come before what is made from them, and those that are tested come last."""
-        # Other frameworks are given views of tensors, which helpers of the project's often make.
-        related = self._beside if self._launch.launcher.is_on_grid else self._sources
+        call, _, launcher = self._launch
+        related = self._beside if launcher.is_on_grid else closure(call.arguments, _viewed)
         found = [each for each in related if isinstance(each, Local | Param | Name)]
-        scope = self._frame.scope
+        return sorted((each for each in found if each.name.isidentifier()), key=self._rank)
 
-        def rank(term: Term) -> tuple[bool, bool, int]:
-            source = bare(term)
-            arms = source.parts() if isinstance(source, Choice) else [source]
-            is_doubtful = may_be_missing(term, scope, ()) or any(
-                is_type_tested(bare(t), scope) for t in arms
-            )
-            position = scope.params.index(source) if source in scope.params else _bound_at(term)
-            return is_doubtful, not isinstance(source, Param), position
+    def _rank(self, term: Term) -> tuple[bool, bool, int]:
+        source, params = bare(term), self._frame.scope.params
+        position = params.index(source) if source in params else _bound_at(term)
+        return self._is_tested(term), not isinstance(source, Param), position
 
-        return sorted((each for each in found if each.name.isidentifier()), key=rank)
+    def _is_tested(self, term: Term) -> bool:
+        source, scope = bare(term), self._frame.scope
+        arms = map(bare, source.parts()) if isinstance(source, Choice) else [source]
+        return may_be_missing(term, scope, ()) or any(is_type_tested(t, scope) for t in arms)
 
     @cached_property
     def _may_be_another_array(self) -> bool:
@@ -129,7 +123,7 @@ class Tensors:
         return Signs(self._analysis, self._frame, statement, arguments, self._may_be_another_array)
 
     def _proved(self, term: Local | Param | Name, statement: Statement) -> Tensor | None:
-        if not self._is_held(term, statement) or is_on_host(term, self._launch.call.path):
+        if not self._is_held(term, statement) or _is_on_host(term, self._launch.call.path):
             return None
         signs = self._signs(statement)
         is_cupys = self._may_be_another_array and self._is_cupys(term)
@@ -139,15 +133,10 @@ class Tensors:
         return Tensor(term.name, _bound_at(term), proof, signs.has_read(term), is_cupys)
 
     def _is_cupys(self, term: Term) -> bool:
-        frame, scope = self._frame, self._frame.scope
-        if (
-            type(term) is not Param
-            or may_be_missing(term, scope, ())
-            or is_type_tested(term, scope)
-        ):
+        if type(term) is not Param or term.kind.startswith("*") or self._is_tested(term):
             return False
-        types = annotation_values(self._analysis.evaluator, term, frame)
-        return not term.kind.startswith("*") and [*map(name_of, types)] == ["cupy.ndarray"]
+        types = annotation_values(self._analysis.evaluator, term, self._frame)
+        return [*map(name_of, types)] == ["cupy.ndarray"]
 
     def _is_callers(self, term: Term) -> bool:
         """Not if it is made on the current device, or on a `device` that is "cuda" by default."""
@@ -186,6 +175,21 @@ class Tensors:
 
 def _bound_at(term: Term) -> int:
     return term.at if isinstance(term, Local) else -1
+
+
+def _is_on_host(term: Term, path: terms.Path) -> bool:
+    """Whether a test on the path has shown that it is no GPU tensor."""
+    for test, truth in terms.holds(path):
+        asked = test.func if isinstance(test, Call) else test
+        if isinstance(asked, Attr) and bare(asked.base) is bare(term):
+            if asked.name in (("is_cpu", "is_pinned") if truth else ("is_cuda",)):
+                return True
+        elif isinstance(test, Op) and test.name == ("Equal" if truth else "NotEqual"):
+            parts = list(terms.walk(test))
+            is_cpu = any(isinstance(each, Const) and each.value == "cpu" for each in parts)
+            if is_cpu and any(isinstance(t, Attr) and bare(t.base) is bare(term) for t in parts):
+                return True
+    return False
 
 
 def _is_closed(param: Param, scope: Scope) -> bool:
@@ -242,5 +246,6 @@ def _placed_by(term: Term) -> Iterator[Term]:
         )
 
 
-_COMBINING = (terms.ITEM, "Add", "Subtract", "Multiply", "Divide", "MatrixMultiply", "Or")
-_MOVING = ("to", "cuda", "cpu", "len", "int", "float", "bool", "min", "max", "cdiv", "range")
+def _viewed(term: Term) -> Iterator[Term]:
+    """Helpers make the views that other frameworks take. A branch's variables may be unbound."""
+    return _same_device(term) if isinstance(term, Choice) else _placed_by(term)
