@@ -118,6 +118,25 @@ def test_forward_and_backward(x):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], 2 * x)
 
 
+def test_the_guards_that_fix_writes_inline(x):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, t):
+            return Double.backward(ctx, t)
+
+        @staticmethod
+        def backward(ctx, t):
+            with torch.cuda.device(t.device if t.device.type == "cuda" else -1):
+                y = t + t
+            with (torch.xpu if t.device.type == "xpu" else torch.cuda).device(
+                t.device if t.device.type in ("cuda", "xpu") else -1
+            ):
+                return y.clone()
+
+    y = whole(lambda x: Double.apply(x))(x.requires_grad_())
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 2))
+
+
 def test_every_way_to_name_a_device(x):
     def call(x):
         for where in (x, x.device, x.get_device(), x.device.index, DEVICE, 0):
