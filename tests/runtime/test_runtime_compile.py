@@ -122,7 +122,7 @@ def test_the_guards_that_fix_writes_inline(x):
     class Double(torch.autograd.Function):
         @staticmethod
         def forward(ctx, t):
-            return Double.backward(ctx, t)
+            return 2 * t
 
         @staticmethod
         def backward(ctx, t):
