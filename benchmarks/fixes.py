@@ -30,21 +30,30 @@ RELEASES = [
 ]
 BACKENDS = {"xpu": "xpu", "npu": "npu", "ascend": "npu", "mlu": "mlu", "musa": "musa", "hpu": "hpu"}
 GUARD = re.compile(r"(\w+)\.device\.type == '(\w+)'|^_?device_context\((\w+)\)$")
+FINDING = re.compile(r"^(?P<path>.+?):\d+:\d+: (?P<code>DG\d+)(?P<fixable> \[\*\])?", re.M)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def report(root: Path, *command: str) -> list[dict[str, Any]]:
-    tool = [sys.executable, "-m", *command, "--no-cache", "--output-format", "json"]
+def run(root: Path, *command: str) -> tuple[str, float]:
+    """Its output, and the CPU time that it took."""
+    start, tool = os.times(), [sys.executable, "-m", *command, "--no-cache"]
     done = subprocess.run(tool, cwd=root, capture_output=True, text=True)
     if done.returncode not in (0, 1):
         sys.exit(f"{command}: {done.stderr}")
-    return list(json.loads(done.stdout))
+    return done.stdout, sum(os.times()[2:4]) - sum(start[2:4])
 
 
-def ruff(root: Path, files: list[Path]) -> Counter[tuple[str, str]]:
+def check(root: Path, *arguments: str) -> tuple[list[re.Match[str]], float]:
+    """Not as JSON, which would plan every fix."""
+    text, time = run(root, "devguard", "check", "--output-format", "concise", *arguments)
+    (root / "left.txt").write_text(text)
+    return list(FINDING.finditer(text)), time
+
+
+def ruff(root: Path, files: list[str]) -> Counter[tuple[str, str]]:
     """Its default rules, its import order and its line length."""
-    command = ["ruff", "check", "--extend-select", "I,E501", *map(str, files)]
-    found = report(root, *command) if files else []
+    command = ["ruff", "check", "--extend-select", "I,E501", "--output-format", "json", *files]
+    found = json.loads(run(root, *command)[0]) if files else []
     return Counter((str(Path(f["filename"]).relative_to(root)), f["code"]) for f in found)
 
 
@@ -53,12 +62,6 @@ def changed_lines(old: Path, new: Path) -> int:
     command = ["git", "diff", "--no-index", "--numstat", "--diff-filter=M", str(old), str(new)]
     rows = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
     return sum(int(count) for row in rows for count in row.split()[:2])
-
-
-def timed(root: Path, *command: str) -> tuple[list[dict[str, Any]], float]:
-    start = os.times()
-    found = report(root, *command)
-    return found, sum(os.times()[2:4]) - sum(start[2:4])
 
 
 class Unguard(ast.NodeTransformer):
@@ -160,21 +163,21 @@ def measure(package: Path, root: Path, with_copy: bool) -> tuple[list[str], list
         vendor = [sys.executable, "-m", "devguard", "vendor", package.name]
         subprocess.run(vendor, cwd=root, check=True, capture_output=True)
     old = {path.relative_to(root): path.read_bytes() for path in root.rglob("*.py")}
-    before, check_time = timed(root, "devguard", "check", package.name)
-    lint = ruff(root, sorted({Path(each["filename"]) for each in before}))
-    after, fix_time = timed(root, "devguard", "check", "--fix", package.name)
-    lint = ruff(root, sorted({Path(each["filename"]) for each in before})) - lint
+    before, check_time = check(root, package.name)
+    files = sorted({each["path"] for each in before})
+    lint = ruff(root, files)
+    after, fix_time = check(root, "--fix", package.name)
+    lint = ruff(root, files) - lint
     new = {path: data for path in old if (data := (root / path).read_bytes()) != old[path]}
-    (root / "left.json").write_text(json.dumps(after, indent=1))
 
     found, left = (sum(each["code"] == "DG001" for each in every) for every in (before, after))
     lines = changed_lines(package, root / package.name)
     audits = [audit(path, old[path], new[path]) for path in sorted(new)]
     faults = [fault for _, faults in audits for fault in faults]
-    sites = [Counter((f["filename"], f["code"]) for f in every) for every in (before, after)]
+    sites = [Counter((f["path"], f["code"]) for f in every) for every in (before, after)]
     lint = Counter({key: n for key, n in lint.items() if with_copy or key[1] != "E501"})
     faults += [f"{path}: a new {code}" for path, code in (*lint, *(sites[1] - sites[0]))]
-    faults += [f"{f['filename']}: a second run would fix more" for f in after if f["fixable"]]
+    faults += [f"{f['path']}: a second run would fix more" for f in after if f["fixable"]]
     fixed = found - left
     row = [f"{found:,}", f"{fixed:,} ({fixed / max(found, 1):.1%})"]
     row += [f"{lines / max(fixed, 1):.1f}", f"{sum(n for n, _ in audits):,}"]
