@@ -9,15 +9,26 @@ from devguard.linter.devices.placement import devices_of
 from devguard.linter.fix.signs import Signs, may_be_missing
 from devguard.linter.fix.tensors import Tensor
 from devguard.linter.semantic.evaluator import bare_param
-from devguard.linter.semantic.uses import Follower, Use
+from devguard.linter.semantic.uses import Follower, Found, Trail, Use
 from devguard.linter.semantic.values import Derived, Frame, Instance, Value, Written
 from devguard.linter.syntax import terms
-from devguard.linter.syntax.terms import Call, Const, Items, Param, Path
+from devguard.linter.syntax.terms import Call, Const, Items, Param, Path, Term
 
 # What may stand in place of a tensor on the GPU. `@guarded` looks into a holder.
 NONE, NUMBER, ON_HOST, HOLDER, WRAPPER = range(5)
 _WRAPPERS = {"TensorDescriptor", "reinterpret", "namedtuple", "SimpleNamespace", "numpy"}
 _MAX_DEPTH = 6
+_MAX_STEPS = 1000
+
+
+class _NearFollower(Follower):
+    """A function that is handed on and on counts as called by code that cannot be read."""
+
+    steps = 0
+
+    def follow(self, term: Term, frame: Frame, trail: Trail) -> Found:
+        self.steps += 1
+        return super().follow(term, frame, trail) if self.steps <= _MAX_STEPS else iter(())
 
 
 class Callers:
@@ -35,7 +46,7 @@ class Callers:
     def _runs_of(self, frame: Frame) -> list[Frame]:
         return [
             inner
-            for use in Follower(self._evaluator).uses(frame)
+            for use in _NearFollower(self._evaluator).uses(frame)
             if isinstance(use, Use) and use.kind == "call" and isinstance(use.site, Call)
             for inner in self._evaluator.frames(use.site, use.frame)
             if inner.definition is frame.definition
