@@ -1,10 +1,13 @@
 """Times `devguard check` against ast-grep, and Semgrep if it is installed, in one run.
 
-pip install ast-grep-cli semgrep
-python benchmarks/linter.py [releases] [warm] [fix] [growth] [semgrep]
+pip install ".[lsp]" ast-grep-cli semgrep
+python benchmarks/linter.py [releases] [warm] [server] [commands] [memory] [growth] [semgrep]
 """
 
+import asyncio
+import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -14,24 +17,37 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from peers import source
+from lsprotocol import types
+from peers import package, source
+from pygls.lsp.client import LanguageClient
 
 HERE = Path(__file__).resolve().parent
 VLLM = ("vllm==0.36.0", "vllm")
+SGLANG = ("sglang==0.5.21", "sglang")
 RELEASES = [
     VLLM,
     ("unsloth==2026.10.9", "unsloth"),
     ("fla-core==0.6.2", "fla"),
     # Nothing was tuned on these.
+    SGLANG,
     ("torchao==0.18.0", "torchao"),
     ("liger-kernel==0.8.7", "liger_kernel"),
     ("transformers==5.27.1", "transformers"),
 ]
-EDITED = [
-    "model_executor/layers/mamba/ops/mamba_ssm.py",
-    "model_executor/models/llama.py",
-    "model_executor/layers/fused_moe/fused_moe.py",
-]
+# Two files that launch, and between them one that much of the package lies below.
+EDITED = {
+    VLLM: [
+        "model_executor/layers/mamba/ops/mamba_ssm.py",
+        "model_executor/models/llama.py",
+        "model_executor/layers/fused_moe/fused_moe.py",
+    ],
+    SGLANG: [
+        "kernels/ops/attention/dsa/index_buf_accessor.py",
+        "srt/models/llama.py",
+        "kernels/ops/attention/flash_mla_sm120_triton.py",
+    ],
+}
+GITIGNORE = ("pdm==2.30.1", "pdm/cli/templates")  # it ships GitHub's for Python projects
 KERNEL = "import torch\nimport triton\n\n@triton.jit\ndef kernel(x):\n    pass\n\n"
 REPEATS = 5
 Command = list[str | Path]
@@ -46,6 +62,22 @@ def run(command: Command) -> tuple[float, float]:
     if child.returncode not in (0, 1):
         sys.exit(f"exit status {child.returncode}: {command}")
     return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def memory_of(pid: int) -> float:
+    """The MB of a process and all below it, with each shared page counted once. Linux only."""
+    try:
+        below = [p.read_text() for p in Path(f"/proc/{pid}/task").glob("*/children")]
+        kilobytes = Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]
+    except OSError, IndexError:  # it has just ended
+        return 0
+    return int(kilobytes) / 1024 + sum(memory_of(int(each)) for each in " ".join(below).split())
+
+
+def row(label: str, mine: float, theirs: float, memory: float) -> None:
+    print(
+        f"| {label} | {mine:.2f} | {theirs:.2f} | {mine / theirs:.3f} | {memory:.0f} |", flush=True
+    )
 
 
 def ast_grep(tree: Path) -> Command:
@@ -65,10 +97,7 @@ def compare(label: str, ours: Command, peer: Command, before: Callable[[], objec
         times.append(seconds)
         memory = max(memory, peak)
         peer_times.append(run(peer)[0])
-    mine, theirs = statistics.median(times), statistics.median(peer_times)
-    print(
-        f"| {label} | {mine:.2f} | {theirs:.2f} | {mine / theirs:.2f} | {memory:.0f} |", flush=True
-    )
+    row(label, statistics.median(times), statistics.median(peer_times), memory)
 
 
 def copy(release: tuple[str, str], target: Path) -> Path:
@@ -87,25 +116,108 @@ def forget(scratch: Path) -> None:
     shutil.rmtree(scratch / "cache", ignore_errors=True)
 
 
+def checkout(release: tuple[str, str], scratch: Path) -> Path:
+    """The package, committed beside a real .gitignore, and with what that ignores."""
+    root = scratch / f"{release[1]}-checkout"
+    if not root.exists():
+        tree = copy(release, root / release[1])
+        shutil.copy(package(*GITIGNORE) / "default/.gitignore", root)
+        subprocess.run([sys.executable, "-m", "compileall", "-qq", tree])
+        git = ["git", "-C", root, "-c", "user.name=a", "-c", "user.email=a@example.com"]
+        for command in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Release"]):
+            subprocess.run([*git, *command], check=True)
+        time.sleep(2)  # newer files are hashed, not trusted by their times
+    run(check(root / release[1]))
+    return root / release[1]
+
+
 def warm(scratch: Path) -> None:
-    tree = copy(VLLM, scratch / "vllm")
-    time.sleep(2)  # newer files are hashed, not trusted by their times
-    run(check(tree))
-    compare("vllm, unchanged", check(tree), ast_grep(tree))
-    for name in EDITED:
-        file = tree / name
+    for release, names in EDITED.items():
+        tree = checkout(release, scratch)
+        compare(f"{tree.name}, unchanged", check(tree), ast_grep(tree))
+        for file in (tree / name for name in names):
 
-        def edit(file: Path = file) -> None:
-            file.write_bytes(b"# one more line\n" + file.read_bytes())
+            def edit(file: Path = file) -> None:
+                file.write_bytes(b"# one more line\n" + file.read_bytes())
 
-        compare(f"vllm, {file.name} edited", check(tree), ast_grep(tree), edit)
-        compare(f"the hook on {file.name}", check(file), ast_grep(tree), edit)
+            compare(f"{tree.name}, {file.name} edited", check(tree), ast_grep(tree), edit)
+            compare(f"the hook on {file.name}", check(file), ast_grep(tree), edit)
 
 
-def fix(scratch: Path) -> None:
-    tree, twin = scratch / "fixed" / "vllm", copy(VLLM, scratch / "vllm")
-    fixing, checking = check("--no-cache", "--fix", tree), check("--no-cache", twin)
-    compare("vllm, `--fix` against a cold check", fixing, checking, lambda: copy(VLLM, tree))
+async def typing(file: Path, edits: int) -> tuple[float, float]:
+    """The median wait for diagnostics, and the server's memory at the end."""
+    client, published = LanguageClient("benchmark", "1"), asyncio.Queue[int | None]()
+    client.feature(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)(
+        lambda params: published.put_nowait(params.version)
+    )
+    await client.start_io("devguard", "server")
+    await client.initialize_async(types.InitializeParams(types.ClientCapabilities()))
+    client.initialized(types.InitializedParams())
+    uri, text, waits = file.as_uri(), file.read_text(), []
+    opened = types.TextDocumentItem(uri, "python", 0, text)
+    client.text_document_did_open(types.DidOpenTextDocumentParams(opened))
+    await published.get()
+    for version in range(1, edits + 1):
+        await asyncio.sleep(0.15 if version % 5 else 2)  # bursts of typing
+        # A new statement in a function that launches, and every later line moves.
+        line = re.search(r"^( +)\w+\[\w+\]\(", text, re.MULTILINE)
+        text = f"{text[: line.start()]}{line[1]}step = {version}\n{text[line.start() :]}"
+        document, start = types.VersionedTextDocumentIdentifier(version, uri), time.perf_counter()
+        changes = [types.TextDocumentContentChangeWholeDocument(text)]
+        client.text_document_did_change(types.DidChangeTextDocumentParams(document, changes))
+        while await published.get() != version:
+            pass
+        waits.append(time.perf_counter() - start)
+    memory = memory_of(client._server.pid)
+    await client.shutdown_async(None)
+    client.exit(None)
+    await client.stop()
+    return statistics.median(waits), memory
+
+
+def server(scratch: Path) -> None:
+    for release, names in EDITED.items():
+        tree = checkout(release, scratch)
+        for file in (tree / name for name in names[::2]):
+            wait, memory = asyncio.run(typing(file, 40))
+            row(f"the server on {file.name}", wait, run(ast_grep(tree))[0], memory)
+
+
+def commands(scratch: Path) -> None:
+    tree = checkout(VLLM, scratch)
+    peer, edited = ast_grep(tree), tree / EDITED[VLLM][0]
+    for flags in ("list", "check --statistics", "check --diff", "check --output-format json"):
+        command: Command = ["devguard", *flags.split(), tree]
+        compare(f"vllm, `{flags}`, cold", command, peer, lambda: forget(scratch))
+        compare(f"vllm, `{flags}`, unchanged", command, peer)
+    fixed = scratch / "fixed" / "vllm"
+    compare("vllm, `--fix`, cold", check("-n", "--fix", fixed), peer, lambda: copy(VLLM, fixed))
+    # One of vllm's files, a function to a cell, and 10 MB of output.
+    parts = edited.read_text().split("\n\n\n")
+    output = {"output_type": "stream", "name": "stdout", "text": ["x" * 99] * (10**5 // len(parts))}
+    cells = [{"cell_type": "code", "source": part, "outputs": [output]} for part in parts]
+    (scratch / "notebook").mkdir()
+    (notebook := scratch / "notebook/a.ipynb").write_text(json.dumps({"cells": cells}, indent=1))
+    script = shutil.copy(edited, scratch / "fixed")
+    for flags in ([], ["--diff"]):
+        label = " ".join(["a notebook against its code as a script", *flags])
+        compare(label, check("-n", *flags, notebook), check("-n", *flags, script))
+
+
+def memory(scratch: Path) -> None:
+    """As on a machine with eight cores."""
+    code = "from devguard.linter.driver import parallel; parallel.cores = lambda: 8\n"
+    code += "from devguard.cli import main; main()"
+    for release in EDITED:
+        tree = copy(release, scratch / release[1])
+        for flags in ([], ["--statistics"], ["--diff"]):
+            command, peak = [sys.executable, "-c", code, "check", "-n", *flags, tree], 0.0
+            child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            while child.poll() is None:
+                peak = max(peak, memory_of(child.pid))
+                time.sleep(0.1)
+            label = " ".join([f"{tree.name}, cold, all of eight processes", *flags])
+            print(f"| {label} | | | | {peak:.0f} |", flush=True)
 
 
 def growth(scratch: Path) -> None:
@@ -134,8 +246,7 @@ def growth(scratch: Path) -> None:
                 make(each, Path(folder))
                 results.append(run(check("--no-cache", folder)))
         (small, _), (large, memory) = results
-        label = f"{make.__name__}: {size:,} against {size // 10:,}"
-        print(f"| {label} | {large:.2f} | {small:.2f} | {large / small:.2f} | {memory:.0f} |")
+        row(f"{make.__name__}: {size:,} against {size // 10:,}", large, small, memory)
 
 
 def semgrep(scratch: Path) -> None:
@@ -147,12 +258,12 @@ def semgrep(scratch: Path) -> None:
         offline = ["--metrics=off", "--disable-version-check"]
         theirs, _ = run(["semgrep", "scan", *offline, "--config", HERE / "semgrep_rule.yml", tree])
         mine, memory = run(check("--no-cache", tree))
-        label = f"{release[0]}, against Semgrep"
-        print(f"| {label} | {mine:.2f} | {theirs:.2f} | {mine / theirs:.2f} | {memory:.0f} |")
+        row(f"{release[0]}, against Semgrep", mine, theirs, memory)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (releases, warm, fix, growth, semgrep)}
+    every = releases, warm, server, commands, memory, growth, semgrep
+    parts = {part.__name__: part for part in every}
     print("| Work | devguard, s | Other, s | Ratio | Peak MB |\n| --- | --: | --: | --: | --: |")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["DEVGUARD_CACHE_DIR"] = str(Path(scratch, "cache"))

@@ -13,7 +13,7 @@ from devguard.linter.errors import DevguardError
 from devguard.linter.report.terminal import say
 lazy from devguard.cli import commands
 
-_COMMANDS = ("check", "list", "rule", "vendor", "selftest")
+_COMMANDS = ("check", "list", "server", "rule", "vendor", "selftest")
 _RECURSION_LIMIT = 25_000  # the visitor recurses over the longest chains that `limits.py` allows
 
 
@@ -50,7 +50,11 @@ def _add_file_options(parser: argparse.ArgumentParser, formats: tuple[str, ...])
         ("--device-set-by-caller", "GLOB", "files that run with one GPU for each process"),
     ):
         add(flag, action="extend", type=_comma_list, metavar=metavar, help=what)
-    what = "a TOML file to use for every file, or one setting"
+    _add_config_options(parser)
+
+
+def _add_config_options(parser: argparse.ArgumentParser) -> None:
+    add, what = parser.add_argument, "a TOML file to use for every file, or one setting"
     add("--config", action="append", default=[], metavar="FILE|KEY=VALUE", help=what)
     add("--isolated", action="store_true", help="ignore all config files")
     add("-n", "--no-cache", action="store_true", help="neither read nor write the cache")
@@ -93,6 +97,9 @@ def _parser() -> argparse.ArgumentParser:
     listing.add_argument(
         "--observed", metavar="FILE", help="compare with a report of `pytest --devguard-report`"
     )
+    server = commands.add_parser("server", help="run the language server, on stdin and stdout")
+    _add_config_options(server)
+    server.add_argument("--stdio", action="store_true", help=argparse.SUPPRESS)  # clients add it
     rule = commands.add_parser("rule", help="explain a rule, or list them all")
     rule.add_argument("code", nargs="?", metavar="CODE")
     vendor = commands.add_parser("vendor", help="copy the guard into a project, for `--fix` to use")

@@ -18,6 +18,7 @@ from devguard.linter.findings import RULES, Finding
 from devguard.linter.report import terminal, text
 from devguard.linter.report.safe import shown_path
 lazy from devguard.cli import observed
+lazy from devguard.cli.server import serve
 lazy from devguard.cli.vendor import vendor
 lazy from devguard.linter.driver.baseline import DEFAULT_NAME, Baseline, Match
 lazy from devguard.linter.report import hosts, machine
@@ -33,11 +34,14 @@ def _configs(args: Namespace) -> Configs:
     return Configs(flags, args.config, args.isolated)
 
 
+def _cache(args: Namespace) -> Path | None:
+    return None if args.no_cache else Path(args.cache_dir or default_folder())
+
+
 def _job(args: Namespace) -> Job:
-    cache = None if args.no_cache else Path(args.cache_dir or default_folder())
     bar = terminal.ProgressBar(sys.stderr.isatty() and not getattr(args, "quiet", False))
-    configs = _configs(args)
-    workspace = Workspace(configs, cache, bar.update, bool(os.environ.get("DEVGUARD_REFERENCE")))
+    is_reference = bool(os.environ.get("DEVGUARD_REFERENCE"))
+    workspace = Workspace(_configs(args), _cache(args), bar.update, is_reference)
     if "-" in args.paths or args.stdin_filename:
         if set(args.paths) - {"-"}:
             raise DevguardError("give either paths or stdin, not both")
@@ -199,6 +203,11 @@ def list_command(args: Namespace) -> int:
     return _finish(job, 0)
 
 
+def server_command(args: Namespace) -> int:
+    _require("server", "lsp", "pygls")
+    return serve(lambda: Workspace(_configs(args), _cache(args), lambda *_: None))
+
+
 def vendor_command(args: Namespace) -> int:
     terminal.say("wrote", shown_path(vendor(args.path)))
     return 0
@@ -218,11 +227,15 @@ def rule_command(args: Namespace) -> int:
     return 0
 
 
+def _require(command: str, extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if not find_spec(name)]:
+        how = f'install the `{extra}` extra: in a checkout, `pip install ".[{extra}]"`'
+        if missing == ["triton"]:  # the extra leaves it to torch
+            how = "use a build of torch that brings it, as those for GPUs on Linux do"
+        raise DevguardError(f"{command} needs {', '.join(missing)}: {how}")
+
+
 def selftest_command(args: Namespace) -> int:
-    if missing := [name for name in ("torch", "triton", "numpy") if not find_spec(name)]:
-        raise DevguardError(
-            f"selftest needs {', '.join(missing)}: install the `runtime` extra, "
-            'with `pip install ".[runtime]"` in a checkout of devguard'
-        )
+    _require("selftest", "runtime", "torch", "triton", "numpy")
     # In a process of its own, so that the linter never imports torch.
     return subprocess.call([sys.executable, "-m", "devguard.testing.selftest"])

@@ -34,6 +34,7 @@ class Project:
     ) -> None:
         self.records, self.is_reference = records, is_reference
         self.searches: dict[object, Search[Edge]] = {}
+        self.pause: Callable[[], object] = int  # the server raises from it; what is known is kept
         self._open_package, self._progress = open_package, progress
         self._package: Package | None = None
         self._outside: dict[str, bytes] = {}
@@ -90,6 +91,7 @@ class Project:
         return self._known[question][1]
 
     def _value(self, question: Question) -> Any:
+        self.pause()
         if question not in self._known:
             work = getattr(import_module("devguard.linter.driver.questions"), question[0])
             value, inputs = with_inputs(lambda: work(self, *question[1:]), is_apart=True)

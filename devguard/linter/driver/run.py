@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from hashlib import sha256
 
+from devguard.linter.devices.model import Edge
 from devguard.linter.driver.config import Config, Configs
 from devguard.linter.driver.fixing import changes_of, context_of, style_settings
 from devguard.linter.driver.project import Project
 from devguard.linter.driver.records import Checked, Pending
 from devguard.linter.driver.suppressions import Suppressions
-from devguard.linter.findings import Finding, FunctionId, Listed, Problem
+from devguard.linter.findings import Finding, FunctionId, Listed, Problem, Step
 from devguard.linter.fix.context import FixContext
 lazy from devguard.linter.driver.through import Through
 lazy from devguard.linter.fix.changes import Change
@@ -19,36 +20,57 @@ _OTHER_BACKEND = "it serves another backend, so it needs `devguard vendor` or `f
 
 
 class Run:
-    def __init__(self, project: Project, top: str, named: set[str], configs: Configs) -> None:
+    def __init__(
+        self,
+        project: Project,
+        top: str,
+        named: set[str],
+        configs: Configs,
+        checked: Checked | None = None,  # a part of the package, in place of the whole
+    ) -> None:
         self.project = project
         self.named = named
         self.top, self._configs = top, configs
         self._codes: dict[str, set[str]] = {}
-        folders = {project.folder_of(path) for path in project.records}
-        self._strict = frozenset(each for each in folders if configs.of(each).strict)
-        self._checked: Checked = project.ask("checked", self._strict)
+        self._checked: Checked = checked or project.ask("checked", self._strict)
         self._verdicts = self._checked.verdicts
         self._comments = {
             p: Suppressions(p, v.comments) for p, v in self._verdicts.items() if v.comments
         }
 
+    @cached_property
+    def _strict(self) -> frozenset[str]:
+        folders = {self.project.folder_of(path) for path in self.project.records}
+        return frozenset(each for each in folders if self._configs.of(each).strict)
+
     def _config(self, path: str) -> Config:
         return self._configs.of(os.path.dirname(path))
 
     def findings(self, with_entry_points: bool = False) -> list[Finding]:
+        found = self._settled(self.shown())
+        return self._with_entry_points(found) if with_entry_points else found
+
+    def own_findings(self) -> list[Finding]:
+        """Those in the named files alone, which takes no search for ways through them."""
+        return self._settled(self.shown(is_own_only=True))
+
+    def shown(self, is_own_only: bool = False) -> list[Finding]:
+        """The findings, before it is known which fixes the project has a guard for."""
         found: list[Finding] = []
-        for verdicts in self._verdicts.values():
+        for verdicts in (
+            v for p, v in self._verdicts.items() if p in self.named or not is_own_only
+        ):
             found += [
                 r.finding for r in verdicts.launches if r.finding and self._is_shown(r.finding)
             ]
             found += [each for each in verdicts.findings if each.path in self.named]
         once = {finding.order: finding for finding in reversed(found)}
-        kept = self._settled([each for each in once.values() if not self._silenced(each)])
+        kept = [each for each in once.values() if not self._silenced(each)]
         for path, comments in self._comments.items():
             is_whole = path in self.named and not self._verdicts[path].errors
             if is_whole and "DG008" in self._enabled(path):
                 kept += comments.unused(self._enabled(path))
-        return self._with_entry_points(kept) if with_entry_points else kept
+        return kept
 
     def _pending(self, finding: Finding) -> Pending:
         path = finding.path
@@ -67,6 +89,18 @@ class Run:
             return True
         through = self._through
         return through.is_below(finding.function) and through.is_on_a_way(self._pending(finding))
+
+    def rows_above(self, finding: Finding) -> set[int]:
+        """The calls in the named files that are on an open way to a launch."""
+        steps = (*finding.way.calls, *finding.way.unguarded) if finding.way else ()
+        edges = self._through.open_edges(self._pending(finding)) if finding.way else ()
+        calls: list[Step | Edge] = [*steps, *(edge for edge in edges if edge.caller)]
+        return {each.row for each in calls if each.path in self.named}
+
+    def files_that_hint(self, path: str) -> list[str]:
+        """The other files that make kernels which this one launches."""
+        others = (each for each in self._checked.hints if self.project.knows("kernels", each))
+        return [p for p in others if p != path and path in self.project.ask("kernels", p)]
 
     @cached_property
     def _through(self) -> Through:

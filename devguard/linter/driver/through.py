@@ -1,6 +1,7 @@
 """Finds the launches, in files that were not named, with an open way through a file that was."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 
 from devguard.linter.devices.model import Edge
@@ -39,13 +40,16 @@ class Through:
         return function[:2] in self._files_above
 
     def is_on_a_way(self, launch: Pending) -> bool:
-        if not self._named.isdisjoint(launch.helper_files):
-            return True
+        return not self._named.isdisjoint(launch.helper_files) or any(self.open_edges(launch))
+
+    def open_edges(self, launch: Pending) -> Iterator[Edge]:
+        """Those of the launch's open ways that are in a named file, or rest on a guard of one."""
         starts = [(launch.function, need) for need in launch.needs or ()]
-        return any(
-            self._is_named(edge) and self._ways.is_open(edge, need)
+        return (
+            edge
             for function, need in closure(starts, self._up)
             for edge in self._edges(function)
+            if self._is_named(edge) and self._ways.is_open(edge, need)
         )
 
     def _is_named(self, edge: Edge) -> bool:

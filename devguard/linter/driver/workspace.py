@@ -79,34 +79,36 @@ class Workspace:
             self._frameworks[config] = Frameworks(config.all_guards, config.launchers)
         return self._frameworks[config]
 
-    def _cache(self, group: Group) -> Cache | None:
+    def settings(self, group: Group) -> object:
+        """What the answers about a package depend on, beside its files."""
+        config, roots = group.config, self.files.roots(group.top, group.is_package)
+        return config.guards, config.launchers, config.fix_guard, roots
+
+    def cache(self, group: Group) -> Cache | None:
         if not self.cache_folder or self.is_reference:
             return None
-        config, roots = group.config, self.files.roots(group.top, group.is_package)
-        settings = config.guards, config.launchers, config.fix_guard, roots
-        return Cache(self.cache_folder, group.top, settings)
+        return Cache(self.cache_folder, group.top, self.settings(group))
 
     def open(self, group: Group, old: Knowledge | None = None) -> Project:
         """Starts from `old`, or else from the cache."""
-        files, cache = self.files, self._cache(group)
+        files, cache = self.files, self.cache(group)
         group.cached = old = old or (cache.load() if cache else None)
         members = files.walk(group.top) if group.is_package else files.listing(group.top)[0]
-        records = self._records(sorted({*members, *group.named}), old, group.config)
+        return self.project(group, self.records(sorted({*members, *group.named}), old, group), old)
 
+    def project(self, group: Group, records: dict[str, Record], old: Knowledge | None) -> Project:
         def package() -> Package:
-            roots = files.roots(group.top, group.is_package)
+            roots = self.files.roots(group.top, group.is_package)
             return Package(group.top, roots, records, self.frameworks(group.config), self.unsaved)
 
         return Project(records, package, old, self.progress, self.is_reference)
 
     def save(self, group: Group, project: Project) -> None:
-        cache = self._cache(group)
+        cache = self.cache(group)
         if cache and not self.unsaved and (knowledge := project.knowledge()) != group.cached:
             cache.save(knowledge)
 
-    def _records(
-        self, paths: list[str], old: Knowledge | None, config: Config
-    ) -> dict[str, Record]:
+    def records(self, paths: list[str], old: Knowledge | None, group: Group) -> dict[str, Record]:
         known = old.records if old else {}
         found = {
             path: record
@@ -116,7 +118,7 @@ class Workspace:
         stale = [path for path in paths if path not in found or path in self.unsaved]
         if stale:
             import_module("devguard.linter.driver.scan")  # once, before forking
-            frameworks, unsaved = self.frameworks(config), self.unsaved
+            frameworks, unsaved = self.frameworks(group.config), self.unsaved
 
             def read(path: str) -> Record:
                 return scan(path, frameworks, known.get(path), unsaved.get(path), self.is_reference)

@@ -34,7 +34,7 @@ class Package:
         self._roots = roots
         self._unsaved = unsaved
         self._modules: dict[str, Module] = {}
-        self._indexes: dict[str, dict[str, list[str]]] = {}
+        self.indexes: dict[str, dict[str, list[str]]] = {}
         self._found: dict[tuple[str, str], tuple[Location | None, tuple[str, ...]]] = {}
 
     def module(self, path: str) -> Module:
@@ -121,12 +121,12 @@ class Package:
     def paths_with(self, kind: str, word: str) -> list[str]:
         """The files that have this word in that field of their `Record`."""
         touch(f"{kind} {word}")
-        if kind not in self._indexes:
-            index = self._indexes[kind] = defaultdict(list)
+        if kind not in self.indexes:
+            index = self.indexes[kind] = defaultdict(list)
             for path, record in self.records.items():
                 for each in getattr(record, kind).split():
                     index[each].append(path)
-        return self._indexes[kind].get(word, [])
+        return self.indexes[kind].get(word, [])
 
     def paths_naming(self, word: str) -> set[str]:
         return {*self.paths_with("imported", word), *self.paths_with("attributes", word)}

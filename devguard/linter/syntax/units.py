@@ -4,7 +4,7 @@ import re
 import symtable
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import lru_cache
 
 from devguard.linter.errors import SourceError
 from devguard.linter.syntax import limits
@@ -29,7 +29,7 @@ def read_unit(source: Source, unit: Unit, is_device_code: IsDeviceCode) -> list[
         raise _located(source, unit) or SourceError(error.cause, source.row(unit.start)) from None
 
 
-@cache  # the same imports stand in most files of a package
+@lru_cache(2048)  # the same imports stand in most files of a package
 def _read(text: str, is_indented: bool) -> list[Scope]:
     from devguard.linter.syntax.statements import read_scopes
 
