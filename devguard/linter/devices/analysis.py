@@ -186,11 +186,25 @@ class Analysis:
     def _scalars(self, launch: Launch) -> set[Term]:
         """The arguments that the kernel's own body shows to be no tensors."""
         call, scope = launch.call, launch.frame.scope
-        # Of a function that is not read, a parameter passed on by keyword is taken for an option.
-        options = () if launch.launcher.is_on_grid else call.keywords.values()
-        found: set[Term] = {
-            t for t in options if isinstance(t, Param) and not evidence.is_tensor(t, scope)
-        }
+        found = set[Term]()
+        if not launch.launcher.is_on_grid:
+            # With no body to read, a parameter is taken for an option unless it is seen to be a
+            # tensor. One that is passed just as it is, by position, may still be one.
+            for term in (part for each in call.arguments for part in _spread(each)):
+                spots = self.nearby.tensor(term, launch.frame)
+                roots = {s.device.root for s in spots if isinstance(s.device, Of) and not s.made}
+                params = [
+                    p
+                    for p in scope.params[bool(launch.frame.definition.owner) :]
+                    if p.name in roots
+                ]
+                is_plain = isinstance(bare(term), Param) and term not in call.keywords.values()
+                if (
+                    params
+                    and not is_plain
+                    and not any(evidence.is_tensor(p, scope) for p in params)
+                ):
+                    found.add(term)
         for body in (
             self.finder.bodies(call.func, launch.frame) if launch.launcher.is_on_grid else ()
         ):

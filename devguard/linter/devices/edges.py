@@ -40,6 +40,7 @@ def edges(
         if isinstance(use, Outlet):
             yield Edge(use.path, use.row, entry=use.why)
             continue
+        analysis.budget.renew()
         site, home = use.site, use.frame.definition
         row = home.row(site.start) if isinstance(site, Call | With) else 0
         edge = Edge(home.module.path, row, entry=use.why)

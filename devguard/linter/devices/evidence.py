@@ -77,7 +77,7 @@ def is_tensor(param: Param, scope: Scope) -> bool:
         (isinstance(user, Attr) and user.name in _OF_TENSORS)
         or (
             isinstance(user, Call)
-            and last_name(user.func).endswith("_like")
+            and last_name(user.func).endswith(("_like", "from_dlpack", "as_cuda_array"))
             and user.args[:1] == [t]
         )
         for user, t in direct_uses(param, scope)

@@ -84,16 +84,17 @@ class Launches:
         for each in alternatives(func):
             if isinstance(each, Index) and self.wrappers(each, frame):
                 return Launcher(spelling(each.base), "?")
-        for callee in self._evaluator.values(func, frame):
-            if isinstance(callee, Derived) and (found := self.on_grid(callee, call, frame)):
-                return found
-            if self._launches_when_called(callee):
-                maker = maker_of(callee) or name_of(callee)
-                position = self._evaluator.frameworks.look_up("kernel-argument", maker)
-                given = call.args[position:] if position is not None else []
-                kernel = next(iter(given), call.keywords.get("kernel", func) if position else func)
-                return Launcher(spelling(kernel), maker, False, switches=self._switches(callee))
-        return None
+        callees = self._evaluator.values(func, frame)
+        if kernels := [each for each in callees if self._launches_when_called(each)]:
+            maker = maker_of(kernels[0]) or name_of(kernels[0])
+            position = self._evaluator.frameworks.look_up("kernel-argument", maker)
+            named = (
+                [*call.args[position:], call.keywords.get("kernel", func)] if position else [func]
+            )
+            switches = all(map(self._switches, kernels))
+            return Launcher(spelling(named[0]), maker, False, switches=switches)
+        on_grids = (self.on_grid(each, call, frame) for each in callees if type(each) is Derived)
+        return next(filter(None, on_grids), None)
 
     def _switches(self, kernel: Value) -> bool:
         """Whether it was made with an option such as TVM-FFI, or with options of its caller's."""

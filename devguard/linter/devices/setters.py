@@ -26,10 +26,12 @@ def setters_in(
 ) -> tuple[set[str], set[str]]:
     """The file's setters that use these words, and those of them whose callers may be setters."""
     found, passed_on = set[str](), set[str]()
-    queue, guards = sorted(words), package.frameworks.words("guards", "tensor-guards", "any-guards")
+    guards = package.frameworks.words("guards", "tensor-guards", "any-guards")
+    gates, text = package.frameworks.gated_words(*SETTING), module.source.text
+    queue = sorted(w for w in words if w not in gates or any(p in text for p, _ in gates[w]))
     for word in queue:
-        more = set(search.aliases(module.source, word))
-        passed_on |= more
+        more = set(search.aliases(module.source, word)) if word in words else set()
+        passed_on.update(filter(module.candidates, more))
         known = built_in(package) | {*queue} | more
         for unit in module.mentions(word):
             if word in ENTERING and not any(_calls(module, unit, each) for each in guards):
@@ -69,5 +71,5 @@ def _reach(analysis: Analysis, frame: Frame) -> str:
     devices = [each.device for each in left if each.device_set_by or each in entered]
     own = [each.name for each in frame.scope.params[bool(frame.definition.owner) :]]
     if any(isinstance(d, Fixed) or (isinstance(d, Of) and d.root in own) for d in devices):
-        return "package" if not frame.definition.owner else "file"
+        return "package" if frame.function.closure.definition.is_module else "file"
     return "file" if devices else ""

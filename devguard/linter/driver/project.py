@@ -64,6 +64,10 @@ class Project:
         found: frozenset[str] = self._value(("setters",))[1]
         return found
 
+    def setters_of(self, path: str) -> frozenset[str]:
+        found: frozenset[str] = self._value(("setters",))[0].get(path, frozenset())
+        return found
+
     @staticmethod
     def folder_of(path: str) -> str:
         return path.rpartition(os.sep)[0]

@@ -1,5 +1,6 @@
 """What can be asked about a package. Each answer is cached, with the inputs that it came from."""
 
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from devguard.linter.devices import edges as into
@@ -12,6 +13,7 @@ from devguard.linter.driver.summarise import Summariser
 from devguard.linter.findings import FunctionId
 from devguard.linter.semantic.below import Place, overrides, units_below
 from devguard.linter.semantic.memo import Search, touch
+from devguard.linter.semantic.references import paths_using
 from devguard.linter.semantic.values import open_frame
 from devguard.linter.syntax import search
 
@@ -21,23 +23,27 @@ if TYPE_CHECKING:
 _NO_HINTS: Hints = frozenset()
 
 
-def setters(project: Project) -> tuple[frozenset[str], frozenset[str]]:
-    """The names of the project's own setters, and with them all that the flow pass looks at."""
-    package, own = project.package, set[str]()
-    words = {*package.frameworks.words(*SETTING), *ENTERING}
-    asked = set(words)
-    while words:
-        by_path: dict[str, set[str]] = {}
-        for word in words:
-            for path in package.paths_naming(word):
-                by_path.setdefault(path, set()).add(word)
-        asks = [("own_setters", path, frozenset(its)) for path, its in sorted(by_path.items())]
+def setters(project: Project) -> tuple[dict[str, frozenset[str]], frozenset[str]]:
+    """The project's own setters that each file has, and all that the flow pass looks at."""
+    package, own = project.package, defaultdict[str, set[str]](set)
+    level = defaultdict[str, set[str]](set)
+    for word in (*package.frameworks.words(*SETTING), *ENTERING):
+        for path in package.paths_naming(word):
+            level[path].add(word)
+    while level:
+        asks = [("own_setters", path, frozenset(words)) for path, words in sorted(level.items())]
         project.on_all_cores([q for q in asks if not project.knows(*q)], lambda q: project.ask(*q))
-        found = [project.ask(*each) for each in asks]
-        own.update(*(names for names, _ in found))
-        words = set[str]().union(*(passed_on for _, passed_on in found)) - asked
-        asked |= words
-    return frozenset(own), built_in(package) | own
+        level.clear()
+        for question in asks:
+            found, passed_on = project.ask(*question)
+            own[question[1]] |= found
+            for word in passed_on:
+                for path in paths_using(package, package.module(question[1]), word):
+                    level[path] |= {word} - own[path]
+                    own[path].add(word)
+        level = defaultdict(set, {path: words for path, words in level.items() if words})
+    by_path = {path: frozenset(words) for path, words in own.items() if words}
+    return by_path, built_in(package).union(*by_path.values())
 
 
 def own_setters(project: Project, path: str, words: frozenset[str]) -> tuple[set[str], set[str]]:
@@ -53,7 +59,7 @@ def kernels(project: Project, path: str) -> dict[str, Hints]:
 
 
 def summary(project: Project, path: str, hints: Hints) -> Summary:
-    return _summariser(project, path).summary(hints)
+    return _summariser(project, path).summary(hints, project.setters_of(path))
 
 
 def verdicts(project: Project, path: str, hints: Hints, is_strict: bool) -> Verdicts:
@@ -62,9 +68,8 @@ def verdicts(project: Project, path: str, hints: Hints, is_strict: bool) -> Verd
 
 def checked(project: Project, strict: frozenset[str]) -> Checked:
     """`strict` has the folders that are checked strictly."""
-    package, changing = project.package, project.ask("setters")[0]
+    package, callers = project.package, project.ask("setters")[0]
     touch("any file")
-    callers = {p for word in changing for p in package.paths_naming(word)}
     paths = [
         path for path, record in package.records.items() if record.is_triggered or path in callers
     ]

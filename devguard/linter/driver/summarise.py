@@ -7,7 +7,6 @@ from devguard.linter.checks.claims import Claim, Trigger
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.kernels import MAKERS, launch_sites
 from devguard.linter.devices.model import Launcher
-from devguard.linter.devices.setters import built_in
 from devguard.linter.driver.records import Hints, Pending, Summary
 from devguard.linter.driver.scan import KERNELS
 from devguard.linter.errors import SourceError
@@ -73,11 +72,10 @@ class Summariser:
             for at in offsets
         )
 
-    def summary(self, hints: Hints) -> Summary:
+    def summary(self, hints: Hints, own_setters: frozenset[str]) -> Summary:
         module, known = self._module, {(unit, end): each for unit, end, each in sorted(hints)}
         hinted = {unit for unit, _ in known}
-        own_setters = self._setters - built_in(self._package)
-        setting = {u for word in own_setters & self._own_words() for u in module.mentions(word)}
+        setting = {unit for word in own_setters for unit in module.mentions(word)}
         wanted = {
             check: self._units(check.TRIGGERS)
             | (hinted if _LAUNCH_ROLE in (r for t in check.TRIGGERS for r in t.roles) else set())
@@ -98,9 +96,6 @@ class Summariser:
                 pending += (_pending(analysis, each, frame) for each in claims)
                 sites.update((unit, each.launch.call.end) for each in claims if each.launch)
         return Summary(pending, frozenset(sites), _comments(module), self._error(bool(sites)))
-
-    def _own_words(self) -> set[str]:
-        return self._known | {unit.name for unit in self._module.units}
 
     def _error(self, has_launches: bool) -> tuple[str, int] | None:
         module = self._module

@@ -51,7 +51,7 @@ from devguard.linter.syntax.terms import (
 
 Arms = list[tuple[Path, Term]]
 Values = tuple[Value, ...]
-_MAX_FRAMES = 600  # between two calls of `Budget.renew`
+_MAX_FRAMES, _MAX_STEPS = 600, 20_000  # between two calls of `Budget.renew`
 _MAX_CALL_DEPTH = 40
 _MAX_VALUES = 400
 _METHOD_KINDS = {"staticmethod", "classmethod", "property"}
@@ -90,13 +90,15 @@ class Reach(Enum):
 
 
 class Budget:
-    """Bounds the calls that one question is followed into."""
+    """Bounds the calls that one question is followed into, and the terms that it evaluates."""
 
     def __init__(self) -> None:
         self._frames: set[Frame] = set()
+        self.steps = _MAX_STEPS
 
     def renew(self) -> None:
         self._frames.clear()
+        self.steps = _MAX_STEPS
 
     def allows(self, frame: Frame) -> bool:
         if len(self._frames) < _MAX_FRAMES and frame.depth < _MAX_CALL_DEPTH:
@@ -138,6 +140,9 @@ class Evaluator:
         return found[0] if len(found) == 1 else frozenset().union(*found)
 
     def _evaluate(self, term: Term, frame: Frame) -> Values:
+        self.budget.steps -= 1
+        if self.budget.steps < 0:
+            return (OVER_BUDGET,)
         found = tuple(_RULES[type(term)](self, term, frame))
         if len(found) > 1:
             found = tuple(dict.fromkeys(found))

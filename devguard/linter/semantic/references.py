@@ -97,15 +97,24 @@ class References:
 
     def dotted(self, module: Module, name: str) -> Iterator[tuple[Module, int, list[int]]]:
         """Each unit whose text has `alias.name`, where `alias` may be a word for the module."""
-        package = self._package
-        paths = set(package.paths_with("attributes", name))
-        known = _words_for(package, module) if paths else []
-        paths &= {path for word in known for path in package.paths_naming(word)}
-        for user in self.modules(sorted(paths)):
+        paths, known = _with_attribute(self._package, module, name)
+        for user in self.modules(paths):
             words = {*known, *(a for w in known for a in search.aliases(user.source, w))}
             for unit, offsets in user.mentions(name).items():
                 if found := [at for at in offsets if search.receiver(user.source, at) in words]:
                     yield user, unit, found
+
+
+def paths_using(package: Package, module: Module, name: str) -> set[str]:
+    """The files whose words allow that they use this global."""
+    return {*package.paths_with("imported", name), *_with_attribute(package, module, name)[0]}
+
+
+def _with_attribute(package: Package, module: Module, name: str) -> tuple[set[str], list[str]]:
+    """The files that have the attribute and a word for the module, and those words."""
+    paths = set(package.paths_with("attributes", name))
+    known = _words_for(package, module) if paths else []
+    return paths & {path for word in known for path in package.paths_naming(word)}, known
 
 
 def _words_for(package: Package, module: Module) -> list[str]:

@@ -290,6 +290,7 @@ class Statements(Expressions):
         otherwise = self._clause("else", node.orelse)
         now.steps.append(Loop(over, body, otherwise, found))
         now.join(now.here() + jumps["break"], before, self.at, not jumps["return"])
+        now.drop_heads(heads)
         now.is_reached &= was_reached
         if now.loops:
             now.loops[-1]["return"] += jumps["return"]

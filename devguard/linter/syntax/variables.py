@@ -102,6 +102,13 @@ class Variables:
             later = {end.held.get(name, head): None for end in ends}
             head.value.arms += [((), term) for term in later if term is not head]
 
+    def drop_heads(self, heads: dict[str, Term]) -> None:
+        """A variable that the loop left alone is what it was before."""
+        for name, head in heads.items():
+            arms = [*next(iter(head.parts())).parts()]
+            if len(arms) == 1 and self.held.get(name) is head:
+                self.held[name] = arms[0]
+
     def interrupted(self, before: Point, since: int, at: int) -> Point:
         """The variables if an exception comes anywhere after `before`."""
         arms: dict[str, list[tuple[Path, Term]]] = {}
