@@ -102,12 +102,13 @@ def check_command(args: Namespace) -> int:
     config, baseline = _main_config(job), _baseline(args, job)
     if baseline and args.write_baseline is not None:
         return _write_baseline(job, baseline, bool(args.fix))
+    job.baseline = baseline
     if args.diff:
-        return _diff(job, baseline, args)
+        return _diff(job, args)
     if is_fixing := config.fix or config.fix_only:
-        findings = job.fix(baseline, args.statistics)
+        findings = job.fix(args.statistics)
     elif config.output_format == "json" and not args.statistics:
-        findings = job.edits(baseline)
+        findings = job.edits()
     else:
         findings = job.check(args.statistics)
     match = baseline.match(findings) if baseline else None
@@ -144,7 +145,7 @@ def _report(new: list[Finding], known: int, job: Job, is_stale: bool, args: Name
 
 
 def _write_baseline(job: Job, baseline: Baseline, is_fixing: bool) -> int:
-    findings = job.fix(None, False) if is_fixing else job.check()
+    findings = job.fix(False) if is_fixing else job.check()
     match = baseline.match(findings)
     baseline.write(match, baseline.stale(match, job.was_checked), accepts_new=True)
     terminal.say("wrote", f"{text.count(len(findings), 'finding')} to {shown_path(baseline.file)}")
@@ -177,8 +178,8 @@ def _suggest_vendoring(job: Job, quiet: bool) -> None:
         terminal.say("hint", f"{copy}, `--fix` would {' and '.join(gains)}")
 
 
-def _diff(job: Job, baseline: Baseline | None, args: Namespace) -> int:
-    changes = job.preview(baseline)
+def _diff(job: Job, args: Namespace) -> int:
+    changes = job.preview()
     with _output(args.output_file):
         for change in changes:
             write_diff(change.path, change.before, change.after)

@@ -142,6 +142,19 @@ def test_shapes_tell_which_launch_is_new(adopted):
     assert len(adopted.findings()) == 1
 
 
+def test_a_named_caller_is_searched_only_for_new_launches(project, monkeypatch):
+    caller = "from .ops import run\n\ndef f(x):\n    run(x)\n"
+    project.write({"lib/__init__.py": "from .ops import run\n", "lib/ops.py": BARE})
+    project.write({"lib/api.py": caller})
+    project.run("check", "--write-baseline", "known.json")
+    with monkeypatch.context() as patch:
+        patch.setattr("devguard.linter.driver.run.Through", None)
+        assert project.run("check", "--baseline", "known.json", "lib/api.py").status == 0
+    project.write({"lib/ops.py": BARE + "    bump[(2,)](x)\n"})
+    found = project.findings("--baseline", "known.json", "lib/api.py")
+    assert found == [("lib/ops.py", BARE_ROW + 1, "DG001")]
+
+
 def test_writing_for_some_files_keeps_the_others(adopted):
     adopted.write({"more.py": BARE})
     adopted.run("check", "more.py", "--write-baseline")

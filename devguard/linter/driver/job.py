@@ -34,6 +34,7 @@ class Job:
         self.workspace = workspace
         self.paths = paths
         self.tally = Tally()
+        self.baseline: Baseline | None = None  # what is in it is not fixed, nor searched for
         self._on_done = on_done
         named, asked = workspace.named(paths), [os.path.abspath(path) for path in paths]
         self.files = set(named)
@@ -46,7 +47,7 @@ class Job:
     def _run(self, group: Group, old: Knowledge | None = None) -> Run:
         # Kept, since freeing the last one takes time.
         project = self.workspace.open(group, old)
-        self._latest = Run(project, group.top, group.named, self.workspace.configs)
+        self._latest = Run(project, group.top, group.named, self.workspace.configs, self.baseline)
         return self._latest
 
     def _each[Row](self, work: Callable[[Group, Run], Iterable[Row]]) -> list[Row]:
@@ -84,10 +85,8 @@ class Job:
     def launches(self) -> list[Listed]:
         return [*map(self.cells.listed, sorted(self._each(lambda _, run: run.listed())))]
 
-    def _changes(
-        self, run: Run, findings: list[Finding], baseline: Baseline | None
-    ) -> list[Change]:
-        named = _to_fix(run, findings, baseline)
+    def _changes(self, run: Run) -> list[Change]:
+        named = run.to_fix()
         changes = [*map(self._as_stored, run.changes(named))]
         self.tally.more_fixes += sum(each.wants_guard for each in named)
         self.tally.has_smaller_fix |= any(each.has_smaller_fix for each in changes)
@@ -110,31 +109,29 @@ class Job:
             declined = [each._replace(fix=None, obstacle=error.cause) for each in change.fixed]
             return change._replace(fixed=[], declined=change.declined + declined)
 
-    def preview(self, baseline: Baseline | None) -> list[Change]:
-        changes = self._each(lambda _, run: self._changes(run, run.findings(), baseline))
+    def preview(self) -> list[Change]:
+        changes = self._each(lambda _, run: self._changes(run))
         return sorted(each for each in changes if each.fixed)
 
-    def edits(self, baseline: Baseline | None) -> list[Finding]:
+    def edits(self) -> list[Finding]:
         """What `check` finds, each with the edits of its fix, or with why that was declined."""
 
         def work(_: Group, run: Run) -> Iterator[Finding]:
-            findings = run.findings()
-            known = {each.order: each for each in run.edited(_to_fix(run, findings, baseline))}
-            return (known.get(each.order, each) for each in findings)
+            known = {each.order: each for each in run.edited()}
+            return (known.get(each.order, each) for each in run.findings())
 
         return _in_order(self._each(work))
 
-    def fix(self, baseline: Baseline | None, with_entry_points: bool) -> list[Finding]:
+    def fix(self, with_entry_points: bool) -> list[Finding]:
         """Applies the fixes, and returns what a second look still finds."""
 
         def work(group: Group, run: Run) -> Iterator[Finding]:
-            findings = run.findings(with_entry_points)
-            changes = self._changes(run, findings, baseline)
+            changes = self._changes(run)
             if sum(self._write(each) for each in changes if each.fixed):
-                findings = self._run(group, run.project.knowledge()).findings(with_entry_points)
+                run = self._run(group, run.project.knowledge())
             declined = {_key(f): f.obstacle for each in changes for f in each.declined}
             failed = {problem.path for problem in self.problems if problem.is_fatal}
-            for each in findings:
+            for each in run.findings(with_entry_points):
                 if each.fix and (_key(each) in declined or each.path in failed):
                     each = each._replace(fix=None, obstacle=declined.get(_key(each), ""))
                 yield each
@@ -165,12 +162,6 @@ class Job:
         if path in self.files:
             return code in self.workspace.configs.of(os.path.dirname(path)).codes_for(path)
         return path.startswith(self._folders) and not os.path.exists(path)
-
-
-def _to_fix(run: Run, findings: list[Finding], baseline: Baseline | None) -> list[Finding]:
-    findings = _in_order(findings)
-    wanted = baseline.match(findings).new if baseline else findings
-    return [each for each in wanted if each.path in run.named]
 
 
 def _key(finding: Finding) -> tuple[str, ...]:

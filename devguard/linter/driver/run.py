@@ -13,6 +13,7 @@ from devguard.linter.driver.records import Checked, Pending
 from devguard.linter.driver.suppressions import Suppressions
 from devguard.linter.findings import Finding, FunctionId, Listed, Problem, Step
 from devguard.linter.fix.context import FixContext
+lazy from devguard.linter.driver.baseline import Baseline
 lazy from devguard.linter.driver.through import Through
 lazy from devguard.linter.fix.changes import Change
 
@@ -26,11 +27,12 @@ class Run:
         top: str,
         named: set[str],
         configs: Configs,
+        baseline: Baseline | None,
         checked: Checked | None = None,  # a part of the package, in place of the whole
     ) -> None:
         self.project = project
         self.named = named
-        self.top, self._configs = top, configs
+        self.top, self._configs, self._baseline = top, configs, baseline
         self._codes: dict[str, set[str]] = {}
         self._checked: Checked = checked or project.ask("checked", self._strict)
         self._verdicts = self._checked.verdicts
@@ -50,19 +52,19 @@ class Run:
         found = self._settled(self.shown())
         return self._with_entry_points(found) if with_entry_points else found
 
-    def own_findings(self) -> list[Finding]:
-        """Those in the named files alone, which takes no search for ways through them."""
-        return self._settled(self.shown(is_own_only=True))
+    def to_fix(self) -> list[Finding]:
+        """The new findings in the named files."""
+        return self.new(self._settled([f for f in self._every if f.path in self.named]))
 
-    def shown(self, is_own_only: bool = False) -> list[Finding]:
-        """The findings, before it is known which fixes the project has a guard for."""
+    def new(self, findings: list[Finding]) -> list[Finding]:
+        return self._baseline.match(findings).new if self._baseline else findings
+
+    @cached_property
+    def _every(self) -> list[Finding]:
+        """Those of the named files, and the launches of the others, in order."""
         found: list[Finding] = []
-        for verdicts in (
-            v for p, v in self._verdicts.items() if p in self.named or not is_own_only
-        ):
-            found += [
-                r.finding for r in verdicts.launches if r.finding and self._is_shown(r.finding)
-            ]
+        for verdicts in self._verdicts.values():
+            found += [row.finding for row in verdicts.launches if row.finding]
             found += [each for each in verdicts.findings if each.path in self.named]
         once = {finding.order: finding for finding in reversed(found)}
         kept = [each for each in once.values() if not self._silenced(each)]
@@ -70,7 +72,28 @@ class Run:
             is_whole = path in self.named and not self._verdicts[path].errors
             if is_whole and "DG008" in self._enabled(path):
                 kept += comments.unused(self._enabled(path))
-        return kept
+        return sorted(kept, key=lambda each: each.order)
+
+    def shown(self) -> list[Finding]:
+        """Those with their launch, or a call or would-be guard on a way to it, in a named file."""
+        found = [each for each in self._every if each.path in self.named]
+        far = [f for f in self._every if f.path not in self.named and f.way]
+        far = [each for each in far if not self._config(each.path).excludes(each.path)]
+        # The search is slow, and where the baseline has every launch it is not needed.
+        changed = {each.function for each in self.new(self._every)} if far else ()
+        unsure = []
+        for each in far:
+            way = each.way
+            if way and self.named & {*way.files, *(step.path for step in way.unguarded)}:
+                found.append(each)
+            elif each.function in changed and self._through.is_below(each.function):
+                unsure.append(each)
+
+        def is_reached(finding: Finding) -> bool:
+            return self._through.is_on_a_way(self._pending(finding))
+
+        self.project.on_all_cores(unsure, is_reached)
+        return found + [*filter(is_reached, unsure)]
 
     def _pending(self, finding: Finding) -> Pending:
         path = finding.path
@@ -78,17 +101,6 @@ class Run:
         return next(
             p for p in every if p.finding.span == finding.span and p.finding.code == "DG001"
         )
-
-    def _is_shown(self, finding: Finding) -> bool:
-        """Whether the launch, or a call or would-be guard on a way to it, is in a named file."""
-        if finding.path in self.named:
-            return True
-        if not finding.way or self._config(finding.path).excludes(finding.path):
-            return False
-        if self.named & {*finding.way.files, *(step.path for step in finding.way.unguarded)}:
-            return True
-        through = self._through
-        return through.is_below(finding.function) and through.is_on_a_way(self._pending(finding))
 
     def rows_above(self, finding: Finding) -> set[int]:
         """The calls in the named files that are on an open way to a launch."""
@@ -165,13 +177,13 @@ class Run:
     def changes(self, findings: list[Finding], with_each: bool = False) -> list[Change]:
         return changes_of(self.fix_context, self.top, findings, with_each)
 
-    def edited(self, findings: list[Finding]) -> list[Finding]:
+    def edited(self) -> list[Finding]:
         """The fixable ones, each with its own edits or with why it has none."""
 
         def work() -> list[Finding]:
             return [f for each in self.changes(findings, True) for f in each.fixed + each.declined]
 
-        if not (findings := [each for each in findings if each.fix]):
+        if not (findings := [each for each in self.to_fix() if each.fix]):
             return []
         settings = self.fix_context.lists_devguard, repr(style_settings(self.top)), self._strict
         return self.project.remember(("edited", _places(findings), *settings), work)

@@ -126,7 +126,7 @@ class Session:
         for other in project.records.keys() & kept.hinting.get(path, ()):
             hints |= {h for h in project.ask("kernels", other).get(path, ()) if h[:2] not in sites}
         verdicts = project.ask("verdicts", path, hints, configs.of(os.path.dirname(path)).strict)
-        run = Run(project, group.top, {path}, configs, Checked({path: hints}, {path: verdicts}))
+        run = self._run(path, group, project, Checked({path: hints}, {path: verdicts}))
         # Until all its launches are known, a comment cannot be called unused.
         findings = [f for f in run.shown() if f.code != "DG008" or path in kept.hinting]
         return self._report(path, run, findings)
@@ -136,10 +136,10 @@ class Session:
         if self._is_skipped(path):
             return Report(self._texts[path], [], [], [], {})
         group, kept = self._open(path, True, pause)
-        run = Run(kept.project, group.top, {path}, self.workspace.configs)
+        run = self._run(path, group, kept.project)
         kept.hinting[path] = run.files_that_hint(path)
         findings, calls = run.shown(), defaultdict(list)
-        for finding in self._new(path, findings):
+        for finding in run.new(findings):
             for row in run.rows_above(finding) if finding.path != path else ():
                 calls[row].append(finding)
         if not kept.is_saved and (cache := self.workspace.cache(group)):
@@ -152,8 +152,8 @@ class Session:
         if self._is_skipped(path):
             return [], ()
         group, kept = self._open(path, True, pause)
-        whole = Run(kept.project, group.top, {path}, self.workspace.configs)
-        for change in whole.changes(self._new(path, whole.own_findings()), with_each=True):
+        run = self._run(path, group, kept.project)
+        for change in run.changes(run.to_fix(), with_each=True):
             return change.fixed, change.edits
         return [], ()
 
@@ -161,17 +161,16 @@ class Session:
         is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
         return is_installed or self.workspace.configs.of(os.path.dirname(path)).excludes(path)
 
-    def _new(self, path: str, findings: list[Finding]) -> list[Finding]:
-        findings = sorted(findings, key=lambda each: each.order)
-        if not (file := self.workspace.configs.of(os.path.dirname(path)).baseline):
-            return findings
-        if file not in self._baselines:
+    def _run(self, path: str, group: Group, project: Project, part: Checked | None = None) -> Run:
+        configs = self.workspace.configs
+        file = configs.of(os.path.dirname(path)).baseline
+        if file and file not in self._baselines:
             self._baselines[file] = Baseline(file, True, self.workspace.module)
-        return self._baselines[file].match(findings).new
+        return Run(project, group.top, {path}, configs, self._baselines.get(file), part)
 
     def _report(self, path: str, run: Run, findings: list[Finding]) -> Report:
         cells, own = Cells(self.workspace.read), [f for f in findings if f.path == path]
-        new, launches = map(cells.finding, self._new(path, own)), map(cells.listed, run.listed())
+        new, launches = map(cells.finding, run.new(own)), map(cells.listed, run.listed())
         return Report(self._texts[path], [*new], [*launches], [*run.problems()])
 
     def tidy(self, allowed: int = 0) -> None:

@@ -121,6 +121,7 @@ def _located(source: Source, unit: Unit) -> SourceError | None:
     return None
 
 
+@lru_cache(1)  # the server asks before the analysis does
 def _python_accepts(text: str) -> bool:
     try:
         with warnings.catch_warnings():
