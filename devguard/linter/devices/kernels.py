@@ -9,15 +9,15 @@ from devguard.linter.semantic.values import Derived, Frame, maker_of, name_of
 from devguard.linter.syntax.terms import Attr, Call, Import, Index, Name, bare, last_name
 
 MAKERS = ("grid-kernels", "callable-kernels", "kernel-builders", "host-functions")
+_BUDGET = 150  # a kernel is kept near where it is launched
 Site = tuple[str, int, int]  # the path, the unit, and the end of the call
 
 
 def launch_sites(analysis: Analysis, frame: Frame) -> Iterator[tuple[Site, Launcher]]:
     """For the kernels that are made or imported in this scope."""
-    follower = Follower(analysis.evaluator)
     for source, route in _sources(analysis, frame):
         analysis.budget.renew()
-        for use in follower.follow(source, frame, Trail(route)):
+        for use in Follower(analysis.evaluator, budget=_BUDGET).follow(source, frame, Trail(route)):
             if not isinstance(use, Use) or not isinstance(use.site, Call):
                 continue
             if launcher := _launcher(analysis, use, use.site):

@@ -1,5 +1,7 @@
 """Settles what the checks claim in one file, by the ways into its functions."""
 
+from itertools import islice
+
 from devguard.linter.checks.unguarded_launch import as_left
 from devguard.linter.devices.model import Cause, Edge, Helper, Need, is_given
 from devguard.linter.devices.ways import Way, Ways, is_backward
@@ -8,6 +10,7 @@ from devguard.linter.findings import Listed, Step, WayIn
 from devguard.linter.semantic.references import UNREADABLE
 
 _STEPS_SHOWN = 5
+_CALLERS_COUNTED = 32  # from this many on, a report does not say how many are guarded
 
 
 def judge(path: str, summary: Summary, ways: Ways, is_strict: bool) -> Verdicts:
@@ -92,11 +95,9 @@ def _way_in(way: Way, ways: Ways, needs: tuple[Need, ...]) -> WayIn:
     entry = Step(top.function.name, where, edge.row)
     omitted, files = len(calls) - len(shown), frozenset(each.path for each in calls)
     found = WayIn(edge.entry, entry, tuple(shown[::-1]), omitted, way.function.name, files)
-    direct = (
-        [e for e in ways.edges(way.function) if e.caller]
-        if way.above and ways.may_be_mixed(way.function)
-        else []
-    )
+    is_wanted = way.above and ways.may_be_mixed(way.function)
+    edges = [*islice(ways.edges(way.function), _CALLERS_COUNTED)] if is_wanted else []
+    direct = [each for each in edges if each.caller and len(edges) < _CALLERS_COUNTED]
     if not any(not each.apply(need) for each in direct for need in needs):
         return found
     unguarded = tuple(_step(e) for e in direct if any(ways.is_open(e, need) for need in needs))

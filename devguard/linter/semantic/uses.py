@@ -39,7 +39,8 @@ from devguard.linter.syntax.terms import (
 )
 
 CALL, RUN = "()", "run"  # steps of a route. A generator or a coroutine is called, and then run.
-_MAX_STEPS = 4
+_MAX_ROUTE = 4
+_TOO_FAR = "is handed on too far to follow"
 _UNNAMED = ("__call__", "__init__", "forward")  # they run when an object or its class is called
 _SAME = ("__call__", "__wrapped__", "__func__", "fn", "func")
 _OF_CONTAINERS = (*LOOKUPS, "values", "items", "copy", "popleft")
@@ -85,8 +86,11 @@ Found = Iterator[Use | Outlet]
 class Follower:
     """Yields lazily, so that a search which needs one use reads only the code that leads to it."""
 
-    def __init__(self, evaluator: Evaluator, within: frozenset[str] | None = None) -> None:
-        self._evaluator, self._classes = evaluator, evaluator.classes
+    def __init__(
+        self, evaluator: Evaluator, within: frozenset[str] | None = None, budget: int = 3000
+    ) -> None:
+        """`budget` bounds the steps through containers and objects. Plain uses are free."""
+        self._evaluator, self._classes, self._budget = evaluator, evaluator.classes, budget
         self._references = References(evaluator, within)
         self._seen: set[object] = set()
 
@@ -101,8 +105,10 @@ class Follower:
         if (term, frame, trail) in self._seen:
             return
         self._seen.add((term, frame, trail))
-        if len(trail.route) > _MAX_STEPS:
-            yield _entry(frame, None, "is handed on too far to follow")
+        is_indirect = trail.is_held or trail.route[0] not in (CALL, RUN)
+        self._budget -= is_indirect
+        if len(trail.route) > _MAX_ROUTE or (is_indirect and self._budget < 0):
+            yield from [_entry(frame, None, _TOO_FAR)] * (self._budget >= -1)
             return
         if isinstance(term, Local | Param):
             yield from self._bound(term, frame, trail)
@@ -185,6 +191,8 @@ class Follower:
             row = module.source.row(module.units[unit].start)
             yield Outlet(module.path, row, "is exported")
         for each in self._references.of(module, name, unit):
+            if self._budget < 0 and (trail.is_held or trail.route[0] not in (CALL, RUN)):
+                return
             self._evaluator.budget.renew()
             if isinstance(each, Outlet):
                 yield from () if trail.is_private else [each]
@@ -364,7 +372,7 @@ class Follower:
             found = self.follow(call, frame, trail._replace(is_held=True))
             yield from self._or_escape(found, frame, "is kept in an object", trail)
         elif not frames:
-            yield _entry(frame, call, "is handed on too far to follow")
+            yield _entry(frame, call, _TOO_FAR)
         for inner in frames:
             for param, given in inner.arguments.items():
                 if not isinstance(given, Written) or given.frame is not frame:
