@@ -93,7 +93,7 @@ class Run:
             return self._through.is_on_a_way(self._pending(finding))
 
         self.project.on_all_cores(unsure, is_reached)
-        return found + [*filter(is_reached, unsure)]
+        return [*found, *filter(is_reached, unsure)]
 
     def _pending(self, finding: Finding) -> Pending:
         path = finding.path
