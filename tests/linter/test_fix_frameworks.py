@@ -33,6 +33,14 @@ CASES = {
         >   compiled = cute.compile(op, view, stream)
         >   compiled(view, stream)
     """,
+    "cute, with a generator of views": """
+        import cutlass.cute as cute
+        from cutlass.cute.runtime import from_dlpack
+        compiled = cute.compile(print)
+        def f(x: torch.Tensor):
+            tensors = (x, torch.empty_like(x))
+        >   compiled(*(from_dlpack(t) for t in tensors))
+    """,
     "helion": """
         import helion
         @helion.kernel

@@ -84,6 +84,11 @@ def test_no_decorator_for_what_it_does_not_look_into(library, source):
     assert library(source) == KERNEL + source
 
 
+def test_a_function_that_passes_on_its_keywords_is_decorated(library):
+    source = "def _launch(**named):\n    bump[(1,)](**named)\ndef run(t):\n    _launch(x=t)\n"
+    assert library(source).endswith("@guarded\n" + source)
+
+
 def test_no_decorator_where_it_would_find_no_tensor(library, project):
     source = """
         class Strided:

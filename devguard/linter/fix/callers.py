@@ -10,7 +10,7 @@ from devguard.linter.fix.signs import Signs, may_be_missing
 from devguard.linter.fix.tensors import Tensor
 from devguard.linter.semantic.evaluator import bare_param
 from devguard.linter.semantic.uses import Follower, Found, Trail, Use
-from devguard.linter.semantic.values import Derived, Frame, Instance, Value, Written
+from devguard.linter.semantic.values import OVER_BUDGET, Derived, Frame, Instance, Value, Written
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import Call, Const, Items, Param, Path, Term
 
@@ -28,6 +28,7 @@ class _NearFollower(Follower):
 
     def follow(self, term: Term, frame: Frame, trail: Trail) -> Found:
         self.steps += 1
+        self._evaluator.budget.renew()
         return super().follow(term, frame, trail) if self.steps <= _MAX_STEPS else iter(())
 
 
@@ -89,6 +90,8 @@ class Callers:
                 bases = (getattr(each, "name", "") for each in classes.lineage(value.of))
                 if not any(each.endswith(("Tensor", "Parameter")) for each in bases):
                     yield HOLDER if classes.attribute(value, "device") else WRAPPER
+            case _ if value is OVER_BUDGET:
+                yield WRAPPER
             case Derived(name) if not _WRAPPERS.isdisjoint(name.split(".")):
                 yield WRAPPER
             case Written(Const() as term):

@@ -5,13 +5,13 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.fix import helpers
 from devguard.linter.fix.context import FIX_GUARD, INLINE, FixContext
-from devguard.linter.fix.importing import Importing, defers_torch, imports_of
+from devguard.linter.fix.importing import Importing, imports_of
 from devguard.linter.semantic.files import is_notebook
 from devguard.linter.semantic.modules import Definition, Module
 from devguard.linter.semantic.names import GUARD_COPY
@@ -45,10 +45,13 @@ class GuardChoice:
         """It can be imported without a new dependency or a cycle."""
         configured = list(self._configured(module))
         found = [each for each in configured if is_decorator != bool(each.form)]
-        if found or not (any(each.form for each in configured) or defers_torch(module)):
+        if not (
+            found or any(each.form for each in configured) or self._importing.defers_torch(module)
+        ):
             own = self._own_helpers(module, backends, is_decorator)
-            if guard := next(chain(found, own, self._devguards(module, is_decorator)), None):
-                return guard
+            found = [*islice(chain(own, self._devguards(module, is_decorator)), 1)]
+        if found:
+            return found[0]
         if is_decorator or not backends <= INLINE:
             return None
         return _from_library(module, "torch", "", _XPU if "xpu" in backends else _CUDA)

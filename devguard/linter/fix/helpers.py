@@ -72,6 +72,7 @@ def reusable(evaluator: Evaluator, function: Definition) -> Reusable | None:
         return None
     if argument is None and not (is_decorator(function) and _searches_arguments(function)):
         return None
+    evaluator.budget.renew()
     found = list(_switches(evaluator, frame, 3, argument == ".device.index"))
     return Reusable(argument, frozenset(found)) if found and "" not in found else None
 

@@ -1,6 +1,7 @@
 """What a file imports when it is loaded, and how it could import another."""
 
 import os
+from collections.abc import Iterator
 from functools import cache
 
 from devguard.linter.semantic.modules import Module
@@ -10,10 +11,12 @@ from devguard.linter.syntax.terms import RAISED, Choice, Import, Op, bare, last_
 
 
 @cache
-def imports_of(module: Module) -> list[tuple[str, Import, bool]]:
+def imports_of(module: Module, with_lazy: bool = True) -> list[tuple[str, Import, bool]]:
     """Each name with its import, and whether functions can count on that binding."""
     found = []
     for unit in module.mentions("import"):
+        if not with_lazy and unit in module.mentions("lazy"):
+            continue
         if module.units[unit].kind == "other" and module.units[unit].owner == NO_CLASS:
             scope = module.definitions(unit)[0].scope
             for name, bound in scope.bindings.items():
@@ -28,20 +31,10 @@ def imports_of(module: Module) -> list[tuple[str, Import, bool]]:
     return found
 
 
-def defers_torch(module: Module) -> bool:
-    """Whether it is written to load without torch, which the import of a guard would undo."""
-    units = module.mentions("import").keys() & module.mentions("torch")
-    at_top = [unit for unit in units if module.units[unit].kind == "other"]
-    if any(entry.module.partition(".")[0] == "torch" for _, entry, _ in imports_of(module)):
-        return all(unit in module.mentions("lazy") for unit in at_top)
-    scopes = (each.scope for unit in units - {*at_top} for each in module.definitions(unit))
-    return any(isinstance(t, Import) and t.module == "torch" for each in scopes for t in each.users)
-
-
 class Importing:
     def __init__(self, package: Package) -> None:
         self._package = package
-        self._imported_by = cache(self._imported)
+        self._imported = cache(self._imported_by)
 
     def spelled(self, home: Module, user: Module) -> str:
         """Relative where the file's own imports are and it is near, or where it must be."""
@@ -56,22 +49,32 @@ class Importing:
 
     def makes_cycle(self, home: Module, user: Module) -> bool:
         """Whether `user` would set itself loading again by importing `home`."""
+        return user in self._loaded(home, user.path, with_lazy=True)
+
+    def defers_torch(self, module: Module) -> bool:
+        """Whether it is written to load without torch, which the import of a guard would undo."""
+        if not module.mentions("import").keys() & module.mentions("torch"):
+            return False
+        loaded = self._loaded(module, "", with_lazy=False)
+        entries = (entry for each in loaded for _, entry, _ in imports_of(each, with_lazy=False))
+        return not any(each.module.partition(".")[0] == "torch" for each in entries)
+
+    def _loaded(self, home: Module, user: str, with_lazy: bool) -> Iterator[Module]:
+        """What importing it loads. The packages round the path `user` are loading already."""
         found, stack = set[Module](), [home]
-        while stack and user not in found:
-            module = stack.pop()
-            if module not in found:
+        while stack:
+            if (module := stack.pop()) not in found:
+                yield module
                 found.add(module)
-                stack += self._imported_by(module)
-                # The packages that `user` is in have started loading before it does.
+                stack += self._imported(module, with_lazy)
                 parent = os.path.dirname(module.folder) if module.is_init else module.folder
                 init = os.path.join(parent, "__init__.py")
-                if init in self._package.records and not user.path.startswith(parent + os.sep):
+                if init in self._package.records and not user.startswith(parent + os.sep):
                     stack.append(self._package.module(init))
-        return user in found
 
-    def _imported(self, module: Module) -> set[Module]:
+    def _imported_by(self, module: Module, with_lazy: bool) -> list[Module]:
         package, places = self._package, list[str | None]()
-        for _, entry, _ in imports_of(module):
+        for _, entry, _ in imports_of(module, with_lazy):
             place = package.find(module, entry.loads or entry.module)
             places.append((place and entry.name and package.child(place, entry.name)) or place)
-        return {package.module(each) for each in places if each and each in package.records}
+        return [package.module(each) for each in places if each and each in package.records]

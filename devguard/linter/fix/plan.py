@@ -8,7 +8,7 @@ from typing import NamedTuple
 from devguard.linter.checks.claims import Claim
 from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis, Launch
-from devguard.linter.devices.model import Ambient, Of
+from devguard.linter.devices.model import ELSEWHERE, Ambient, Of
 from devguard.linter.findings import Finding, Fix
 from devguard.linter.fix.callers import HOLDER, Callers
 from devguard.linter.fix.context import INLINE
@@ -98,6 +98,8 @@ class Planner:
     def has_gpu_argument(self, callers: Callers) -> bool:
         """Whether `@guarded` finds a GPU, whatever is passed. Reading callers is slow."""
         frame, found = self.launch.frame, [self._tensors.given(each) for each in self._arguments]
+        if any(each.kind == "**" for each in self._arguments):
+            return True
         pairs = zip(self._arguments, found, strict=True)
         known = {
             Of(frame.definition.id, p.name) for p, t in pairs if t.proof.is_sure or is_annotated(p)
@@ -114,7 +116,9 @@ class Planner:
         places = [
             devices
             for devices in analysis.tensors(self.launch)
-            if any(isinstance(each, Of) and each.owner == owner for each in devices)
+            if any(
+                each == ELSEWHERE or (type(each) is Of and each.owner == owner) for each in devices
+            )
         ]
         # What another launch is given on the same path is on a GPU too.
         launches = (e for e in analysis.launches(frame) if set(e.call.path) <= set(call.path))

@@ -233,9 +233,8 @@ def _placed_by(term: Term) -> Iterator[Term]:
     yield from _same_device(term)
     if isinstance(term, Choice) or (isinstance(term, Op) and term.name in _COMBINING):
         yield from term.parts()
-    elif isinstance(term, Define):  # such as a function that gives the arguments for a config
-        read = (t.name for each in term.scope.returns for t in terms.walk(each) if type(t) is Name)
-        yield from filter(None, map(term.scope.captured.get, read))
+    elif isinstance(term, Define):  # a generator of views, or a function that gives the arguments
+        yield from filter(None, map(term.scope.captured.get, term.scope.named))
     elif isinstance(term, Call) and "device" not in term.keywords:
         yield from [term.func] * isinstance(bare(term.func), Define)
         if isinstance(term.func, Attr) and term.func.name == "to":
