@@ -140,7 +140,7 @@ def _report(new: list[Finding], known: int, job: Job, is_stale: bool, args: Name
         case _:
             layout = text.statistics if args.statistics else getattr(text, form)
             is_no_pass = is_stale or bool(job.problems) or not job.files
-            ending = text.summary(new, job.tally.fixed, known, is_no_pass)
+            ending = text.summary(new, job.tally.fixed, known, is_no_pass, job.tally.unread)
             terminal.write([*layout(new), *(() if args.quiet else ending)])
 
 
@@ -165,7 +165,7 @@ def _settle(baseline: Baseline, match: Match, job: Job, is_fixing: bool, quiet: 
         entry = f"{each.path}: {each.rule} `{each.kernel}` in `{each.function}`"
         terminal.say("error", f"stale baseline entry: {entry}")
     if stale:
-        terminal.say("hint", f"`--fix` removes stale entries from {name}, which has {len(stale):,}")
+        terminal.say("hint", f"{len(stale):,} stale in all; `--fix` removes them from {name}")
     return bool(stale)
 
 
@@ -232,7 +232,7 @@ def _require(command: str, extra: str, *modules: str) -> None:
     if missing := [name for name in modules if not find_spec(name)]:
         how = f'install the `{extra}` extra: in a checkout, `pip install ".[{extra}]"`'
         if missing == ["triton"]:  # the extra leaves it to torch
-            how = "use a build of torch that brings it, as those for GPUs on Linux do"
+            how = "torch brings it on Linux, but for a CPU build you must `pip install triton`"
         raise DevguardError(f"{command} needs {', '.join(missing)}: {how}")
 
 

@@ -1,6 +1,5 @@
 """Files as people save them, and files that cannot be checked."""
 
-import resource
 import signal
 import subprocess
 import sys
@@ -122,6 +121,7 @@ CHAIN = limits.MAX_CHAIN - 10
     ids=lambda statement: statement[:16],
 )
 def test_code_just_inside_the_limits_is_checked_within_2_gb(project, statement):
+    resource = pytest.importorskip("resource")
     project.write({"deep.py": f"{BARE}    {statement}\n    bump[(1,)](x)\n".encode()})
 
     def cap():

@@ -62,6 +62,8 @@ class Baseline:
                 raise DevguardError(
                     f"{self.file}: baseline version {version} needs a newer devguard"
                 )
+            if version < VERSION:
+                raise ValueError(f"there is no version {version}")
             for each in _field(data, "entries", list):
                 names = [_field(each, name, str) for name in Entry._fields[:4]]
                 entry = Entry(*names, _field({"shape": ""} | each, "shape", str))
@@ -148,8 +150,8 @@ class Baseline:
 
 def _field(table: object, name: str, kind: type) -> Any:
     value: Any = table.get(name) if isinstance(table, dict) else None
-    if type(value) is not kind or (kind is int and value < 1) or (kind is str and "\0" in value):
-        wanted = {int: "a whole number above 0", str: "a string", list: "a list"}[kind]
+    if type(value) is not kind or (kind is int and value < 0) or (kind is str and "\0" in value):
+        wanted = {int: "a whole number", str: "a string", list: "a list"}[kind]
         raise ValueError(f"`{name}` must be {wanted}")
     if kind is str:
         os.fsencode(value)  # no file can be named with half a surrogate pair

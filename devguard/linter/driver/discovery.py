@@ -52,7 +52,7 @@ class Files:
                 kept = (
                     f
                     for f in files
-                    if asked or not self._configs.of(f.rpartition(os.sep)[0]).excludes(f)
+                    if asked or not self._configs.of(os.path.dirname(f)).excludes(f)
                 )
                 found.update(dict.fromkeys(kept))
             else:

@@ -66,7 +66,7 @@ class Workspace:
         by_folder: dict[str, Group] = {}
         by_top: dict[str, Group] = {}
         for path in paths:
-            folder = path.rpartition(os.sep)[0] or os.sep
+            folder = os.path.dirname(path)
             if folder not in by_folder:
                 top, is_package = self.files.package(folder)
                 group = Group(top, is_package, self.configs.of(top))

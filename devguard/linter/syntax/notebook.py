@@ -51,7 +51,7 @@ class Notebook:
         imports, *parts = _BETWEEN_CELLS.split(python.decode().removeprefix(_HEAD))
         if len(parts) != len(self._sources):
             raise SourceError("a guard would reach from one cell into the next")
-        parts[0] = imports.lstrip("\n") + parts[0]
+        parts[:1] = [imports.lstrip("\n") + first for first in parts[:1]]
         new = (part[:-1].replace(_STAND_IN, "").replace(_COMMENTED, "") for part in parts)
         cells = zip(self._sources.items(), new, strict=True)
         found = {number: (old, now) for (number, old), now in cells if old != now}
