@@ -269,7 +269,9 @@ class Contexts:
 def subject(call: Call) -> Term:
     """What a setter is told to select: its first argument, or else its receiver."""
     func = bare(call.func)
-    return next(iter(call.arguments), func.base if isinstance(func, Attr) else terms.NONE)
+    receiver = bare(func.base) if isinstance(func, Attr) else terms.NONE
+    made_for = receiver.arguments if isinstance(receiver, Call) else []  # `Device(index).use()`
+    return [*call.arguments, *made_for, receiver][0]
 
 
 def _is_unset(situation: Situation) -> bool:

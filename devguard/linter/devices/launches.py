@@ -107,7 +107,7 @@ class Launches:
         queue += [Written(t, kernel.frame) for k, t in call.keywords.items() if k == "options"]
         seen = set(queue)
         for value in (each for written in queue for each in values(*written)):
-            term = value.term if isinstance(value, Written | Derived) else terms.NONE
+            term = value.term if isinstance(value, Written | Derived) else terms.OPAQUE
             text = str(term.value) if isinstance(term, Const) else name_of(value)
             if isinstance(term, Param) or any(word in text for word in words):
                 return True

@@ -1,8 +1,9 @@
 """One invocation: checks, lists or fixes the named files, a package at a time."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from devguard.linter.driver.cache import Knowledge
@@ -27,6 +28,7 @@ class Tally:
     # What devguard's guard would have added, where the project does not have it:
     more_fixes: int = 0
     has_smaller_fix: bool = False
+    unread: Counter[str] = field(default_factory=Counter)  # named files, by framework
 
 
 class Job:
@@ -56,6 +58,8 @@ class Job:
             try:
                 run = self._run(group)
                 self.problems += run.problems()
+                records = run.project.records
+                self.tally.unread.update(e for path in group.named for e in records[path].unread)
                 found += work(group, run)
                 self.workspace.save(group, self._latest.project)
             except DevguardError, OSError:

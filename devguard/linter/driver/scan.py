@@ -54,7 +54,24 @@ def _searched(record: Record, data: bytes, frameworks: Frameworks) -> Record:
         or any(each.fires(text, frameworks, known) for each in triggers)
     )
     words = " ".join(imported), " ".join(attributes)
-    return Record(*record[:3], *words, is_triggered and not error, may_launch, GUARD_COPY in text)
+    flags = is_triggered and not error, may_launch, GUARD_COPY in text
+    return Record(*record[:3], *words, *flags, _unread(data, text, frameworks))
+
+
+def _unread(data: bytes, text: str, frameworks: Frameworks) -> tuple[str, ...]:
+    titles = frameworks.tables["unread"]
+    words = [w for w in titles if f"import {w}" in text or f"from {w}" in text]
+    module = Module("", lambda: data, frameworks)
+    return tuple(
+        titles[word]
+        for word in words
+        if any(
+            isinstance(term, Import) and term.module.partition(".")[0] == word
+            for unit in module.mentions(word)
+            for definition in module.definitions(unit)
+            for term in definition.scope.users
+        )
+    )
 
 
 def _from_trees(module: Module, record: Record) -> Record:

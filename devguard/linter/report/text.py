@@ -55,7 +55,9 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
-def summary(findings: list[Finding], fixed: int, baselined: int, failed: bool) -> Iterator[Line]:
+def summary(
+    findings: list[Finding], fixed: int, baselined: int, failed: bool, unread: dict[str, int]
+) -> Iterator[Line]:
     extra = f" {count(baselined, 'finding')} in the baseline." if baselined else ""
     if fixed:
         total = count(len(findings) + fixed, "finding")
@@ -63,7 +65,10 @@ def summary(findings: list[Finding], fixed: int, baselined: int, failed: bool) -
     elif findings:
         yield [(f"Found {count(len(findings), 'finding')}.{extra}", "")]
     elif not failed:
-        yield [("All checks passed!", "green"), (extra, "")]
+        yield [("No findings." if unread else "All checks passed!", "green"), (extra, "")]
+    if unread:
+        names = ", ".join(f"{name} ({count(n, 'file')})" for name, n in sorted(unread.items()))
+        yield [(f"Not checked, as devguard cannot read them: the launches of {names}.", "yellow")]
     if fixable := sum(finding.fix is not None for finding in findings):
         yield [("[*] ", "cyan"), (f"{fixable:,} fixable with `--fix`.", "")]
 

@@ -23,6 +23,7 @@ class Record(NamedTuple):
     is_triggered: bool = False  # some rule may have work here
     may_launch: bool = False
     is_guard_copy: bool = False  # it may be what `devguard vendor` wrote
+    unread: tuple[str, ...] = ()  # the GPU frameworks that it imports and devguard cannot read
     error: tuple[str, int] | None = None
 
 

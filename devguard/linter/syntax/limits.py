@@ -10,7 +10,6 @@ MAX_CHAIN = 2_500
 MAX_INDENTS = 100
 
 _TOKEN = re.compile(r'[()\[\]{},\n]|[-+*/%@&|^~.<>]+|["\']+|\b(?:and|or|not|if|lambda|await)\b')
-_INDENT = re.compile(r"\n([ \t]+)\S")
 _OPERATORS_ONLY = {code: None for code in range(128) if chr(code) not in "-+*/%@&|^~.<>([{"}
 _BRACKETS_ONLY = dict.fromkeys(range(128)) | str.maketrans("([{)]}", "((()))")
 
@@ -24,7 +23,10 @@ def check_unit(masked: str) -> None:
         return  # too few tokens to matter
     if max(_longest_chain(masked), masked.count("elif")) > MAX_CHAIN:
         raise SourceError(f"more than {MAX_CHAIN:,} operators, calls or `elif`s are chained")
-    if len(set(_INDENT.findall(masked))) > MAX_INDENTS:
+    if (
+        len({len(line) - len(line.lstrip()) for line in masked.split("\n") if line.strip()})
+        > MAX_INDENTS
+    ):
         raise SourceError(f"more than {MAX_INDENTS} different indents")
 
 

@@ -13,7 +13,6 @@ _INDEXED_CALL = re.compile(rf"\](?<![\"']\])(?=[\s\\#()]){_GAP}(?:\){_GAP})*\(")
 _STORE = re.compile(r"(?:\]|\.\s*\w+[ \t]*(?::[^=\n]*)?)[ \t)]*=(?!=)")
 # Apart, since a pattern that starts with a literal is searched for many times faster.
 _DEVICE_ARGUMENT = re.compile(r"device(?<!\.device)[\s\\]*=(?!=)")
-_LIKE = re.compile(r"_like\b")
 _MOVE = re.compile(r"\.[\s\\]*(?:new_[ezoft]|(?:to|cuda|xpu|npu)[\s\\)]*\()")
 _ALIASED = re.compile(  # `= a.b`, `= a[b]` or `= a.get(`, but no other call
     r"[ \t]*(?::[^=\n]*)?=[\s(]*(\w+)[\w.]*+(?:(?<=get)|(?<=setdefault)|(?<=type)|(?!\())"
@@ -42,7 +41,9 @@ def may_run_a_kernel(source: Source, at: int) -> bool:
 def placements(text: str) -> Iterator[int]:
     """Each `device=`, `_like(`, `.new_`, `.to(`, `.cuda(` and `](`."""
     yield from (found.start() for found in _DEVICE_ARGUMENT.finditer(text))
-    yield from (found.start() for found in _LIKE.finditer(text))
+    at = -1
+    while (at := text.find("_like", at + 1)) >= 0:
+        yield at
     yield from (found.start() for found in _MOVE.finditer(text))
     yield from indexed_calls(text)
 

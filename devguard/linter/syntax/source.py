@@ -20,11 +20,9 @@ _STRING_OR_COMMENT = re.compile(
     r"""|"|')""",  # a lone quote opens a string that never ends
     re.DOTALL,
 )
-_FORMAT_PREFIX = re.compile(r"(?<!\w)(?:[ft]r?|r[ft])$", re.IGNORECASE)
 _OPERAND = re.compile(r"""[\w"'(\[{]""")
 WORD = re.compile(r"(?<!\w)\w+")
 _IMPORT_LIST = re.compile(r"import(?<!\wimport)\b[ \t]*(?:\([\w\s,]*|[\w \t,.]*)")
-_BRACKET = re.compile(r"[()]")
 _AS_PARENS = str.maketrans("[]{}", "()()")
 
 
@@ -113,11 +111,11 @@ class Source:
 
     def closing(self, opener: int) -> int:
         """The offset just past the bracket that closes the one at `opener`."""
-        depth = 0
-        for bracket in _BRACKET.finditer(self.parens, opener):
-            depth += 1 if bracket[0] == "(" else -1
+        at, depth = opener, 0
+        while (end := self.parens.find(")", at) + 1) > 0:
+            at, depth = end, depth + self.parens.count("(", at, end) - 1
             if not depth:
-                return bracket.end()
+                return at
         return len(self.masked)
 
     def row(self, offset: int) -> int:
@@ -139,11 +137,16 @@ class Source:
         return Span(self.row(start), start - first, self.row(end), end - last, line)
 
 
+def _is_format(before: str) -> bool:
+    """Whether the text before a quote ends in the prefix of an f-string or a t-string."""
+    prefix = WORD.findall(before + "_")[-1][:-1]
+    return prefix.lower() in ("f", "t", "fr", "tr", "rf", "rt")
+
+
 def _needs_care(parts: list[str]) -> bool:
     """Whether a string is cut short: unclosed, or an f-string that reuses its own quote."""
     return any(
-        part in ('"', "'")
-        or (part.count("{") > part.count("}") and _FORMAT_PREFIX.search(before[-3:]))
+        part in ('"', "'") or (part.count("{") > part.count("}") and _is_format(before[-3:]))
         for before, part in zip(parts[::2], parts[1::2], strict=False)
         if "{" in part or len(part) == 1
     )
@@ -151,7 +154,7 @@ def _needs_care(parts: list[str]) -> bool:
 
 def _token_end(text: str, found: re.Match[str]) -> int:
     start = found.start()
-    if text[start] == "#" or not _FORMAT_PREFIX.search(text[max(start - 3, 0) : start]):
+    if text[start] == "#" or not _is_format(text[max(start - 3, 0) : start]):
         return found.end()
     quote = text[start] * (3 if text.startswith(text[start] * 3, start) else 1)
     at = start + len(quote)
