@@ -24,6 +24,7 @@ from devguard.linter.syntax.terms import (
     Op,
     Param,
     Term,
+    With,
     bare,
     last_name,
     spelling,
@@ -131,7 +132,9 @@ def _is_covered(analysis: Analysis, put: Put, frame: Frame, devices: Devices) ->
     """The key holds the device, or the entry is checked against it, or moved when it is used."""
     if any(tells_devices_apart(analysis, key, frame, devices) for key in put.keys):
         return True
-    if any(_is_callers_key(analysis, key, put, frame) for key in put.keys):
+    if any(
+        _is_object(key, frame) or _is_callers_key(analysis, key, put, frame) for key in put.keys
+    ):
         return True
     for term in frame.scope.users:
         is_test = isinstance(term, Op) and term.name in ("Equal", "NotEqual")
@@ -140,6 +143,14 @@ def _is_covered(analysis: Analysis, put: Put, frame: Frame, devices: Devices) ->
         if isinstance(term, Attr) and term.name == "to" and _is_entry(term.base, put):
             return True
     return False
+
+
+def _is_object(key: Term, frame: Frame) -> bool:
+    """A tensor or a stream is a key by its identity, and is on one device."""
+    uses = [user for user, _ in evidence.direct_uses(bare(key), frame.scope)]
+    attributes = {each.name for each in uses if isinstance(each, Attr)}
+    is_entered = any(isinstance(each, With) for each in uses)
+    return is_entered or not attributes.isdisjoint(("grad", "data", "shape", "device"))
 
 
 def _is_entry(term: Term, put: Put) -> bool:

@@ -22,6 +22,9 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
         entered = {s.current.stream for s in analysis.flow.before(call, frame)}
         is_side = "current" not in {each.kind for each in analysis.flow.streams.of(side, frame)}
         is_default = _kinds(analysis, call, frame) == {"default"}
+        contexts = (bare(each.context) for each in frame.scope.withs)
+        chosen = (t for each in contexts if isinstance(each, Call) for t in each.arguments)
+        is_default &= not any(_is_same(each, call.arguments[0], frame) for each in chosen)
         if is_default and is_side and frozenset(["current"]) not in awaited and entered == {None}:
             message = "waits for the default stream, but the caller's work is on the current one"
             yield _claim(frame, call, message, "wait for `torch.cuda.current_stream(device)`")

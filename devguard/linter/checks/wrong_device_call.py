@@ -56,7 +56,7 @@ def _wanted(analysis: Analysis, frame: Frame, call: Call, role: str) -> Devices:
 
 
 def _acted_on(analysis: Analysis, frame: Frame, call: Call, role: str) -> Devices:
-    named = frozenset([CURRENT])
+    named: Devices = frozenset([CURRENT])
     if role in ("device-queries", "device-waits") and call.arguments:
         named = devices_of(analysis.flow.placement.device(call.arguments[0], frame))
     if len(named) > 1:  # such as a fallback for when no device is given

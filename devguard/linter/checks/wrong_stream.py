@@ -59,8 +59,8 @@ def _of_block(analysis: Analysis, call: Call, frame: Frame) -> Iterator[Claim]:
     if last_name(call.func) not in analysis.frameworks.words(*roles) or not call.arguments:
         return
     if "stream-guards" in (found := analysis.evaluator.roles(call.func, frame)):
-        first, *others = [*analysis.flow.streams.of(call.arguments[0], frame)] or [None]
-        if first and first.kind == "default" and first.read and not others:
+        streams = [*analysis.flow.streams.of(call.arguments[0], frame)]
+        if len(streams) == 1 and (first := streams[0]).kind == "default" and first.read:
             assert isinstance(first.read.term, Call)
             message = "this block runs on the default stream, not on the caller's"
             blamed = finding("DG005", first.read.frame, first.read.term, message, _HELP, name)
@@ -78,7 +78,7 @@ def _of_block(analysis: Analysis, call: Call, frame: Frame) -> Iterator[Claim]:
             yield Claim(blamed, (Need(tensors, FIRST_CAPTURE),))
 
 
-def _enclosing(call: Call) -> Iterator[Statement]:
+def _enclosing(call: Call) -> Iterator[Statement | None]:
     statement = call.statement
     while statement:
         yield statement

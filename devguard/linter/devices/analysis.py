@@ -15,6 +15,7 @@ from devguard.linter.devices.model import (
     Ambient,
     Apart,
     Cause,
+    Device,
     Devices,
     Launcher,
     Need,
@@ -220,8 +221,8 @@ class Analysis:
         """One for each situation that the launch may run in, met or not."""
         tensors = self.tensors(launch)
         if self._switches_itself(launch):
-            own = frozenset([Of(launch.frame.definition.id, "")])
-            return [Need(frozenset([own]), *own, Cause("the kernel itself"))]  # type: ignore[arg-type]
+            own: Device = Of(launch.frame.definition.id, "")
+            return [Need(frozenset([frozenset([own])]), own, Cause("the kernel itself"))]
         currents = dict.fromkeys(each.current[:3] for each in self.state(launch))
         return [
             Need(frozenset([frozenset([device])]) if among in tensors else tensors, device, cause)

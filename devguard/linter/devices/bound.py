@@ -67,6 +67,7 @@ def bound_values(analysis: Analysis, term: Term, frame: Frame) -> Iterator[tuple
             s
             for s in spots
             if s.made and s.device not in (HOST, CURRENT) and _is_torch(analysis, s.made, frame)
+            if not (isinstance(s.device, Of) and _copies(s.made.term))
         ]
         if made and _gives_tensor(value):
             yield TENSOR, devices_of(made)
@@ -96,6 +97,11 @@ def _is_torch(analysis: Analysis, made: Written, asker: Frame) -> bool:
     word = terms.last_name(made.term.func)
     is_method = word in (*evidence.NEW, "to", *analysis.frameworks.backends)
     return is_near and (is_method or bool(roles & {"allocators", "like-allocators"}))
+
+
+def _copies(made: Term) -> bool:
+    """What holds the caller's data is state, which no later call takes for its own."""
+    return isinstance(made, Call) and terms.last_name(made.func) in ("cat", "stack", "clone", "pad")
 
 
 def _gives_tensor(value: Derived) -> bool:

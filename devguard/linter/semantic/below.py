@@ -76,8 +76,8 @@ def _run_by(
         elif isinstance(value.receiver, Instance) and value.definition.scope.name == "forward":
             yield from _methods(evaluator, value.receiver.of, ("backward",))  # by `apply`
     elif isinstance(value, Class) and is_only_made:
-        for each in evaluator.classes.own_lineage(value):
-            yield from _named(each.definition.module, "__init__", each.definition.unit)
+        for of in evaluator.classes.own_lineage(value):
+            yield from _named(of.definition.module, "__init__", of.definition.unit)
     elif isinstance(value, Class | Instance):
         yield from _methods(evaluator, value.of if isinstance(value, Instance) else value, _UNNAMED)
         if isinstance(value, Instance) and value.made and isinstance(value.made.term, Call):

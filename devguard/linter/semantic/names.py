@@ -149,8 +149,8 @@ def member(package: Package, location: Location, name: str) -> list[Binding]:
 def as_listed(package: Package, module: Module, name: str) -> External | None:
     """A global that the config describes, or one of a copy of devguard's guard, is not read."""
     if package.frameworks.roles(f"devguard.{name}") & {"any-guards", "guard-decorators"}:
-        is_ours = module.candidates(GUARD_COPY) or package.dotted(module.path) == "devguard.runtime"
-        if is_ours and name in (module.exports or ()):
+        is_copy = module.candidates(GUARD_COPY) and name in (module.exports or ())
+        if is_copy or package.dotted(module.path).startswith("devguard.runtime"):
             return External(f"devguard.{name}")
     dotted = f"{package.dotted(module.path)}.{name}" if package.frameworks.configured else ""
     return External(dotted) if package.frameworks.is_configured(dotted) else None
