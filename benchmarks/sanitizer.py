@@ -83,7 +83,9 @@ def run(suite, checkout, out, options, more):
 
 
 def summarise(out):
-    tests = [json.loads(line) for line in (out / "tests.jsonl").read_text().splitlines()]
+    entries = [json.loads(line) for line in (out / "tests.jsonl").read_text().splitlines()]
+    # A test whose teardown fails has a second entry.
+    tests = {entry[0]: entry for entry in reversed(entries)}.values()
     print("tests:", dict(Counter(outcome for _, outcome, _, _ in tests)))
     print(f"{sum(seconds for *_, seconds in tests):.1f} s in tests' bodies")
     troubles = Counter(

@@ -280,6 +280,12 @@ def test_pinned_memory(d, pin):
     assert pin(torch.ones(2)).is_pinned()
 
 
+def test_a_compiled_kernel_has_a_hash(x):
+    with device_context(x):
+        hashes = [double_kernel.warmup(t, t, SIZE, grid=ONE_PROGRAM).hash for t in (x, x, x.half())]
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
 def test_nvtx(x):
     with torch.cuda.nvtx.range("step"):
         torch.cuda.nvtx.mark("launch")

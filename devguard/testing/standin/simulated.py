@@ -104,6 +104,10 @@ class _Uncompiled(CompiledKernel):  # type: ignore[misc]
         self.metadata = SimpleNamespace(**vars(options), name=self.name, shared=0, target=_TARGET)
         self.__dict__.update(hooks.NOT_LOADED, packed_metadata=None)
 
+    @property
+    def hash(self) -> str:
+        return str(self.src.hash())
+
 
 def _skip_compiling(
     function: Any, key: Any, signature: Any, device: int, constants: Any, options: Any, *rest: Any
