@@ -53,18 +53,17 @@ def _calls(module: Module, unit: int, word: str) -> bool:
 
 def _called_as(frame: Frame) -> str:
     owner, name = frame.definition.owner, frame.scope.name
-    return owner.scope.name if owner and name in ("__call__", "forward", "__init__") else name
+    is_unnamed = name in ("__call__", "forward", "__init__", "__exit__")
+    return owner.scope.name if owner and is_unnamed else name
 
 
 def _reach(analysis: Analysis, frame: Frame) -> str:
     """Start-up code chooses a device of its own. A helper sets the one that it is given."""
-    if (
-        frame.scope.kind != "def"
-        or frame.scope.name in ("__enter__", "__exit__")
-        or frame.scope.yields
-    ):
+    if frame.scope.kind != "def" or frame.scope.name == "__enter__" or frame.scope.yields:
         return ""
     left = [each.current for each in analysis.flow.trace(frame).run.returned]
+    if frame.scope.name == "__exit__":  # most only put the earlier device back
+        return "package" if any(isinstance(each.device, Fixed) for each in left) else ""
     entered = [
         s.current for s in analysis.flow.trace(frame).run.returned if s.saved and s.current.cause
     ]
