@@ -267,6 +267,7 @@ if __name__ == "__main__":
     print("| Work | devguard, s | Other, s | Ratio | Peak MB |\n| --- | --: | --: | --: | --: |")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["DEVGUARD_CACHE_DIR"] = str(Path(scratch, "cache"))
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        for name in ("PYTHONDONTWRITEBYTECODE", "DEVGUARD_TRACEBACK"):  # a crash must exit with 2
+            os.environ.pop(name, None)
         for name in sys.argv[1:] or parts:
             parts[name](Path(scratch))

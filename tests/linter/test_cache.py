@@ -9,7 +9,7 @@ import zlib
 import pytest
 from linter_support import BARE, COMMAND, KERNEL
 
-from devguard.linter.driver import cache
+from devguard.linter.driver import cache, memory
 from devguard.linter.semantic import files
 
 GUARD = "import torch\n\ndef on(x):\n    return torch.cuda.device(x.device)\n"
@@ -107,6 +107,22 @@ def test_nothing_is_written_in_the_tree_and_an_unwritable_cache_is_no_error(libr
     before = sorted(library.root.rglob("*"))
     assert library.run("check", "--cache-dir", "lib/api.py/cache") == library.run("check")
     assert sorted(library.root.rglob("*")) == before
+
+
+def test_letting_files_go_changes_no_answer(library, monkeypatch):
+    answers = [library.run(command, "-n") for command in ("list", "--diff")]
+    monkeypatch.setattr(memory, "_TEXT_BYTES", 0)
+    assert [library.run(command, "-n") for command in ("list", "--diff")] == answers
+
+
+def test_edits_in_json_follow_the_settings_that_shape_them(project):
+    project.write({"ops.py": BARE})
+    contents = set()
+    for text in ("", "[tool.ruff]\nline-length=40", "[project]\ndependencies=['triton-devguard']"):
+        project.write({"pyproject.toml": text})
+        assert project.json("check") == project.json("check", "--no-cache")
+        contents.add(project.json("check")[0]["fix"]["edits"][-1]["content"])
+    assert len(contents) == 3
 
 
 def test_runs_at_once_on_several_cores(project):

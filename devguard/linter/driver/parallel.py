@@ -5,6 +5,7 @@ leave this process idle. Here each process, this one too, starts on its own stre
 since neighbours share much of their work, and then helps with what is left.
 """
 
+import gc
 import mmap
 import os
 import pickle
@@ -23,14 +24,18 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def processes(items: int) -> int:
+    most = min(cores(), items // _ITEMS_PER_PROCESS, _MAX_PROCESSES)
+    return max(most, 1) if hasattr(os, "fork") else 1
+
+
 def share[Item, Made](
     items: Sequence[Item],
     task: Callable[[Item], Made],
     first: Callable[[], object] = lambda: None,
 ) -> Iterator[tuple[Item, Made]]:
     """Each item with its result, in any order. This process runs `first` before it joins in."""
-    count = min(cores(), len(items) // _ITEMS_PER_PROCESS, _MAX_PROCESSES)
-    if count < 2 or not hasattr(os, "fork"):
+    if (count := processes(len(items))) == 1:
         first()
         yield from ((item, task(item)) for item in items)
         return
@@ -72,6 +77,7 @@ def _fork(work: Iterator[object]) -> tuple[int, BinaryIO]:
         os.close(writer)
         return pid, open(reader, "rb")
     try:
+        gc.freeze()  # a collection would copy every page that is shared with the parent
         os.close(reader)
         with open(writer, "wb") as pipe:
             pipe.write(pickle.dumps(list(work)))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from devguard.linter.devices.model import Edge
 from devguard.linter.devices.ways import Ways
 from devguard.linter.driver.cache import Answers, Knowledge, Question, unpickled
+from devguard.linter.driver.memory import collect, text_allowed
 from devguard.linter.driver.parallel import share
 from devguard.linter.semantic.files import Record, fingerprint
 from devguard.linter.semantic.memo import Search, touch_all, with_inputs
@@ -112,6 +113,10 @@ class Project:
         def work(item: Item) -> tuple[Answers, dict[str, bytes]]:
             self._fresh = {}
             ask(item)
+            if self._package and self._package.bytes_held > text_allowed(len(items)):
+                self._package.let_go()
+                self.searches.clear()
+                collect(keeps_parses=False)
             return self._fresh, self._outside
 
         if items:  # once, before forking

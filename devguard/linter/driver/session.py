@@ -1,8 +1,6 @@
 """Answers an editor about its open buffers, from what is kept in memory between edits."""
 
-import gc
 import os
-import sys
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from typing import NamedTuple
 
 from devguard.linter.driver.baseline import Baseline
 from devguard.linter.driver.cells import Cells
+from devguard.linter.driver.memory import collect
 from devguard.linter.driver.project import Project
 from devguard.linter.driver.records import Checked, Hints
 from devguard.linter.driver.run import Run
@@ -175,14 +174,9 @@ class Session:
 
     def tidy(self, allowed: int = 0) -> None:
         """Frees what earlier edits left behind, if more than so many projects were made since."""
-        if self._projects_made <= allowed:
-            return
-        self._projects_made = 0
-        modules = [m for name, m in [*sys.modules.items()] if name.startswith("devguard.linter.")]
-        for memo in (each for module in modules for each in [*vars(module).values()]):
-            if hasattr(type(memo), "cache_info") and memo.cache_info().maxsize is None:
-                memo.cache_clear()
-        gc.collect()
+        if self._projects_made > allowed:
+            self._projects_made = 0
+            collect(keeps_parses=True)
 
 
 def _patch(index: Index, old: dict[str, Record], new: dict[str, Record]) -> None:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property, partial
 from hashlib import sha256
+from weakref import WeakValueDictionary
 
 from devguard.linter.errors import DevguardError
 from devguard.linter.frameworks import Frameworks
@@ -34,6 +35,8 @@ class Package:
         self._roots = roots
         self._unsaved = unsaved
         self._modules: dict[str, Module] = {}
+        self._let_go = WeakValueDictionary[str, Module]()  # one that is still in use stays the same
+        self.bytes_held = 0
         self.indexes: dict[str, dict[str, list[str]]] = {}
         self._found: dict[tuple[str, str], tuple[Location | None, tuple[str, ...]]] = {}
 
@@ -41,11 +44,18 @@ class Package:
         """One of the package's files, or one of a neighbour's that it imports."""
         touch(path)
         if path not in self._modules:
-            self._modules[path] = Module(path, partial(self._read, path), self.frameworks)
+            new = Module(path, partial(self._read, path), self.frameworks)
+            self._modules[path] = self._let_go.get(path, new)
         return self._modules[path]
+
+    def let_go(self) -> None:
+        """Files are read again when they are next needed."""
+        self._let_go.update(self._modules)
+        self._modules, self.bytes_held = {}, 0
 
     def _read(self, path: str) -> bytes:
         data = read_bytes(path, self._unsaved.get(path))
+        self.bytes_held += len(data)
         if path in self.records and sha256(data).digest() != self.records[path].digest:
             raise DevguardError(f"{path}: it changed while it was being checked; run again")
         return data
