@@ -11,7 +11,7 @@ from devguard.linter.devices.placement import devices_of
 from devguard.linter.findings import Finding, Span
 from devguard.linter.semantic import classes
 from devguard.linter.semantic.uses import CALL, Follower, Trail, Use
-from devguard.linter.semantic.values import Frame, Written, name_of, open_frame
+from devguard.linter.semantic.values import Frame, Written, open_frame
 from devguard.linter.syntax.terms import NONE, Attr, Call, last_name, spelling
 
 _STARTERS = ("thread-pools", "thread-starters")
@@ -35,9 +35,8 @@ def _threads(analysis: Analysis, frame: Frame) -> Iterator[tuple[Span, str, Iter
     of = classes.class_of(frame.function.closure) if frame.scope.name == "run" else None
     if of and evaluator.classes.inherits(of, "thread-starters"):
         yield definition.header_span, of.definition.scope.name, iter([frame])
-    words = analysis.frameworks.words(*_STARTERS)
-    for call in (each for each in frame.scope.calls if last_name(each.func) in words):
-        for name in map(name_of, evaluator.values(call.func, frame)):
+    for call in frame.scope.calls:
+        for name in analysis.called(call, frame, *_STARTERS):
             position = analysis.frameworks.look_up("thread-target", name)
             if "thread-pools" in analysis.frameworks.roles(name):
                 is_prepared = "initializer" in call.keywords or call.args[2:] or call.spread
@@ -69,9 +68,11 @@ def _has_device(analysis: Analysis, frame: Frame) -> bool:
         frame = frame.closure
     of, words = classes.class_of(frame.function.closure), analysis.frameworks.words("set-device")
     owners = [frame, *classes.methods(classes.bodies(of, "__init__") if of else [])]
-    if any(evidence.is_device(param, f.scope) for f in owners for param in f.scope.params[1:]):
+    params = [(p, f) for f in owners for p in f.scope.params[f.definition.owner is not None :]]
+    if any(evidence.is_device(param, each.scope) for param, each in params):
         return True
-    bodies = [b for word in words for b in (classes.bodies(of, word, False) if of else [])]
+    words |= {alias for word in words for alias in frame.definition.module.aliases(word)}
+    bodies = [b for word in sorted(words) for b in (classes.bodies(of, word, False) if of else [])]
     return any(
         any(map(is_given, devices_of(analysis.nearby.device(subject(call), each))))
         for each in (frame, *classes.methods(bodies))
@@ -99,10 +100,8 @@ def _is_in_file(call: Call, frame: Frame) -> bool:
 
 def _uses_current(analysis: Analysis, call: Call, frame: Frame) -> bool:
     word, frameworks = last_name(call.func), analysis.frameworks
-    if word in frameworks.words(*_WORK):
-        roles = analysis.evaluator.roles(call.func, frame)
-        is_default = not call.arguments or roles.isdisjoint(_READS)
-        return not roles.isdisjoint(_WORK) and is_default
+    if analysis.called(call, frame, *_WORK):
+        return not (call.arguments and analysis.called(call, frame, *_READS))
     is_move = isinstance(call.func, Attr) and word in ("to", *frameworks.backends)
     given = call.keywords.get("device") or (is_move and next(iter(call.args), NONE))
     is_named = given and (given is not NONE or word in frameworks.backends)

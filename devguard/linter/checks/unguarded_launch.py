@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from devguard.linter.checks.claims import Claim, Trigger, finding
 from devguard.linter.devices.analysis import Analysis
-from devguard.linter.devices.model import Fixed, Need
+from devguard.linter.devices.model import OVER_BUDGET, Fixed, Need
 from devguard.linter.findings import Finding
 from devguard.linter.frameworks import Frameworks
 from devguard.linter.semantic.modules import Module
@@ -39,6 +39,9 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
 def as_left(unguarded: Finding, need: Need) -> Finding:
     """The finding, given what is left of its need at the entry point."""
     cause = need.cause
+    if any(OVER_BUDGET in each for each in (*need.tensors, {need.current})):
+        note = f"where its tensors are is unknown: {OVER_BUDGET.reason}"
+        unguarded = unguarded._replace(notes=(note, *unguarded.notes))
     if cause is None:
         return unguarded
     is_fixed = isinstance(need.current, Fixed)

@@ -6,8 +6,8 @@ from devguard.linter.checks.claims import Claim, Trigger, finding
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.model import CURRENT, Ambient, Devices, Fixed, Need, Of
 from devguard.linter.devices.placement import devices_of
-from devguard.linter.semantic.values import Frame, Written, name_of
-from devguard.linter.syntax.terms import NONE, Attr, Call, last_name, spelling
+from devguard.linter.semantic.values import Frame, Written
+from devguard.linter.syntax.terms import NONE, Attr, Call, spelling
 
 _VERBS = {
     "device-queries": "describes",
@@ -23,13 +23,9 @@ TRIGGERS = (
 
 
 def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
-    words = analysis.frameworks.words(*_VERBS)
     for call in frame.scope.calls if frame.scope.kind == "def" else ():
-        callees = (
-            analysis.evaluator.values(call.func, frame) if last_name(call.func) in words else ()
-        )
         # A project's own `get_device_capability` may choose its device in any way.
-        names = [name for name in map(name_of, callees) if name[:1] != "?" or "._" in name]
+        names = [n for n in analysis.called(call, frame, *_VERBS) if n[0] != "?" or "._" in n]
         for role in _VERBS.keys() & frozenset().union(*map(analysis.frameworks.roles, names)):
             wanted = _wanted(analysis, frame, call, role)
             for device in _acted_on(analysis, frame, call, role) if wanted else ():

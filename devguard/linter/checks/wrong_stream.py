@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from devguard.linter.checks import unguarded_launch
 from devguard.linter.checks.claims import Claim, Trigger, finding
+from devguard.linter.checks.kept import root_of
 from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import FIRST_CAPTURE, Ambient, Need, Of, is_given, tensors_of
@@ -55,27 +56,36 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
 
 def _of_block(analysis: Analysis, call: Call, frame: Frame) -> Iterator[Claim]:
     """These contexts put all that their block does on the wrong stream."""
-    roles, name = ("stream-guards", "graph-captures"), spelling(call.func)
-    if last_name(call.func) not in analysis.frameworks.words(*roles) or not call.arguments:
-        return
-    if "stream-guards" in (found := analysis.evaluator.roles(call.func, frame)):
+    name = spelling(call.func)
+    if call.arguments and analysis.called(call, frame, "stream-guards"):
         streams = [*analysis.flow.streams.of(call.arguments[0], frame)]
         if len(streams) == 1 and (first := streams[0]).kind == "default" and first.read:
             assert isinstance(first.read.term, Call)
             message = "this block runs on the default stream, not on the caller's"
             blamed = finding("DG005", first.read.frame, first.read.term, message, _HELP, name)
             yield from [Claim(blamed._replace(needs_two_gpus=False))] * (not _is_ordered(frame))
-    elif "graph-captures" in found and call.keywords.get("stream", NONE) is NONE:
+    elif (
+        analysis.called(call, frame, "graph-captures") and call.keywords.get("stream", NONE) is NONE
+    ):
         inner = [c for c in frame.scope.calls if call.statement in _enclosing(c) and c is not call]
         if call.args[2:] or call.spread or any(e.call in inner for e in analysis.launches(frame)):
             return  # a launch there is DG002
-        used = analysis.whole([Written(t, frame) for each in inner for t in each.parts()])
+        parts = [
+            t for each in inner for t in (*each.arguments, each.func) if _is_given(t, each, frame)
+        ]
+        used = analysis.whole([Written(each, frame) for each in parts])
         tensors = tensors_of([*used, analysis.given(frame)])
         message = f"`{name}` captures on one stream for the whole process, of the first GPU used"
         help = "pass `stream=torch.cuda.Stream(device)`"
         if any(isinstance(device, Of) for each in tensors for device in each):
             blamed = finding("DG005", frame, call, message, help, name)
             yield Claim(blamed, (Need(tensors, FIRST_CAPTURE),))
+
+
+def _is_given(term: Term, call: Call, frame: Frame) -> bool:
+    """A parameter that is passed as it is, or anything of the method's own object."""
+    is_own = frame.definition.owner is not None and [root_of(term)] == frame.scope.params[:1]
+    return is_own or (isinstance(bare(term), Param) and term is not call.func)
 
 
 def _enclosing(call: Call) -> Iterator[Statement | None]:

@@ -29,12 +29,13 @@ from devguard.linter.devices.state import Current, Situation, State, joined
 from devguard.linter.devices.streams import Stream
 from devguard.linter.semantic.evaluator import Budget, Evaluator, Reach
 from devguard.linter.semantic.package import Package
-from devguard.linter.semantic.values import Frame, Written
+from devguard.linter.semantic.values import Frame, Written, name_of
 from devguard.linter.syntax.terms import (
     Attr,
     Call,
     Index,
     Items,
+    Name,
     Param,
     Term,
     bare,
@@ -241,15 +242,39 @@ class Analysis:
     def is_met(self, need: Need, frame: Frame) -> bool:
         return is_met(need, self.apart(frame) if isinstance(need.current, Of) else frozenset())
 
+    def called(self, call: Call, frame: Frame, *roles: str) -> list[str]:
+        """The dotted names with these roles that it may call. Other calls are not resolved."""
+        words, word = self.frameworks.words(*roles), last_name(call.func)
+        module, names = frame.definition.module, list[str]()
+        is_alias = type(call.func) is Name and any(word in module.aliases(each) for each in words)
+        if word in words or is_alias:
+            names += map(name_of, self.evaluator.values(call.func, frame))
+        return [name for name in names if not self.frameworks.roles(name).isdisjoint(roles)]
+
     def given(self, frame: Frame) -> Devices:
         """The device of the first parameter that is seen to be a tensor or a device, if one is."""
         scope, is_method = frame.scope, frame.definition.owner is not None
         for param in scope.params[
             is_method and not frame.definition.is_decorated("staticmethod") :
         ]:
-            if evidence.is_tensor(param, scope) or evidence.is_device(param, scope):
+            if evidence.is_tensor(param, scope) or self.is_device(param, frame):
                 return frozenset([Of(frame.definition.id, param.name)])
         return frozenset()
+
+    def is_device(self, param: Param, frame: Frame, depth: int = 3) -> bool:
+        """By its own function's use of it, or by that of the file's helpers."""
+        if evidence.is_device(param, frame.scope):
+            return True
+        uses = evidence.direct_uses(param, frame.scope) if depth and not param.annotation else ()
+        runs = (
+            r for u, _ in uses if type(u) is Call for r in self.in_file.evaluator.frames(u, frame)
+        )
+        return any(
+            self.is_device(inner, run, depth - 1)
+            for run in runs
+            for inner, given in run.arguments.items()
+            if isinstance(given, Written) and bare(given.term) is param
+        )
 
     def apart(self, frame: Frame) -> Apart:
         """A function's parameters share a device, unless it moves a tensor between two of them."""

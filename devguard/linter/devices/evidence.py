@@ -31,7 +31,7 @@ SIZES = frozenset(
     )
 )
 NEW = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
-_OF_TENSORS = SIZES - {"equal", "size", "dim", "item", "layout", "dtype"} | {
+_OF_TENSORS = SIZES - {"equal", "size", "dim", "item", "layout", "dtype", "itemsize"} | {
     *("contiguous", "data_ptr", "get_device", "view", "reshape", "unsqueeze", "permute"),
     *(*NEW, "transpose", "flatten", "clone"),
 }
@@ -41,6 +41,12 @@ _TAKE_SIZES = frozenset(
     (
         *("range", "cdiv", "next_power_of_2", "empty", "zeros", "ones", "rand", "randn", "arange"),
         *("eye", "full", "randint", "new_empty", "new_zeros", "new_ones", "view", "reshape"),
+    )
+)
+_TAKE_DEVICES = frozenset(
+    (
+        *("device", "set_device", "device_index", "set_device_index", "device_context", "Device"),
+        *("get_device_properties", "get_device_capability", "Stream", "current_stream"),
     )
 )
 _ON_NUMBERS = ("range", "min", "max", "float", "int")
@@ -87,17 +93,14 @@ def is_tensor(param: Param, scope: Scope) -> bool:
 def is_device(param: Param, scope: Scope) -> bool:
     if annotation_words(param) & {"device", "Device", "DeviceLikeType"}:
         return True
-    return any(
-        (isinstance(user, Attr) and user.name in ("type", "index", "device"))
+    return not annotation_words(param) & {"dtype", "bool"} and any(
+        (isinstance(user, Attr) and user.name in ("type", "device"))
+        or (isinstance(user, Attr) and user.name == "index" and not is_called(user, scope))
         or (isinstance(user, Call) and user.keywords.get("device") is term)
-        or (isinstance(user, Call) and _takes_device(last_name(user.func)) and term in user.args)
+        or (isinstance(user, Call) and last_name(user.func) in _TAKE_DEVICES and term in user.args)
         or (isinstance(user, Store) and last_name(user.target) == "device")
         for user, term in direct_uses(param, scope)
     )
-
-
-def _takes_device(function: str) -> bool:
-    return "device" in function or function in ("Stream", "current_stream", "default_stream")
 
 
 def is_number(param: Param, scope: Scope) -> bool:

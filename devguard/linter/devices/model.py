@@ -89,9 +89,7 @@ def _is_optional(device: Device) -> bool:
 
 
 def _agree(tensor: Device, current: Device, apart: Apart) -> bool:
-    if tensor == current:
-        return current != OVER_BUDGET
-    if isinstance(current, Unknown):
+    if tensor in (current, HOST) or isinstance(current, Unknown):
         return current != OVER_BUDGET
     if isinstance(current, Of):
         is_shared = is_given(tensor) and frozenset((tensor, current)) not in apart
@@ -111,9 +109,9 @@ def is_met(need: Need, apart: Apart = frozenset()) -> bool:
 
 
 def tensors_of(arguments: list[Devices]) -> frozenset[Devices]:
-    """Without numbers and host tensors. With nothing left, the device is not known."""
+    """Without numbers, and host tensors unless there are no others. Else it is not known."""
     on_gpus = frozenset(filter(None, (each - {HOST} for each in arguments)))
-    return on_gpus or frozenset([frozenset([ELSEWHERE])])
+    return on_gpus or frozenset([frozenset([HOST if any(arguments) else ELSEWHERE])])
 
 
 class Hop(NamedTuple):

@@ -213,7 +213,10 @@ class Placement:
     ) -> Spots:
         if default and terms.bare(device) is terms.NONE:
             return default
-        spots, found = self.device(device, frame), set[Spot]()
+        values = self.evaluator.values(device, frame)
+        # Another library's constant stands for the one GPU that a script or a test works on.
+        is_constant = values and all(type(v) is External and v.name[0] != "?" for v in values)
+        spots, found = self.device(terms.NONE if is_constant else device, frame), set[Spot]()
         is_given = any(model.is_given(spot.device) for spot in spots)
         for spot in spots:
             is_fallback = is_given and not model.is_given(spot.device)  # `device or "cuda"`

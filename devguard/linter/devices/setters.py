@@ -30,7 +30,7 @@ def setters_in(
     gates, text = package.frameworks.gated_words(*SETTING), module.source.text
     queue = sorted(w for w in words if w not in gates or any(p in text for p, _ in gates[w]))
     for word in queue:
-        more = set(search.aliases(module.source, word)) if word in words else set()
+        more = set(module.aliases(word)) if word in words else set()
         passed_on.update(filter(module.candidates, more))
         known = built_in(package) | {*queue} | more
         for unit in module.mentions(word):

@@ -200,7 +200,10 @@ class Evaluator:
         return [arm for arm in arms if self.is_possible(arm[0], frame)]
 
     def _choice(self, term: Choice, frame: Frame) -> Iterable[Value]:
-        return self._among(term.arms, frame)
+        found = [*self._among(term.arms, frame)]
+        # A module's `__getattr__` may supply what only a type checker sees it import.
+        is_lazy = not found and frame.definition.is_module
+        return [v for _, each in term.arms for v in self.values(each, frame)] if is_lazy else found
 
     def _among(self, arms: Arms, frame: Frame) -> Iterator[Value]:
         for path, term in self._choose(arms, frame) if len(arms) > 1 else arms:

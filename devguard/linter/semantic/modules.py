@@ -26,6 +26,7 @@ class Module:
         self.errors: dict[int, SourceError] = {}  # by unit, with -1 for the whole file
         self._frameworks = frameworks
         self._definitions: dict[int, list[Definition]] = {}
+        self._aliases: dict[str, frozenset[str]] = {}
         self._decorated: dict[int, frozenset[str]] = {}
         self._binders: dict[tuple[int, str], list[int]] = {}
         self._mentions: dict[str, dict[int, list[int]]] = {}
@@ -74,6 +75,12 @@ class Module:
             if self.source.is_code(word.start()):
                 found.setdefault(word[0], []).append(word.start())
         return found
+
+    def aliases(self, word: str) -> frozenset[str]:
+        """The other names that its text may give to the word."""
+        if word not in self._aliases:
+            self._aliases[word] = frozenset(search.aliases(self.source, word))
+        return self._aliases[word]
 
     def holds(self, unit: int, *pieces: str) -> bool:
         """Whether the unit has any of these pieces of text, in code or not."""

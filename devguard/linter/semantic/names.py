@@ -38,7 +38,10 @@ def lookup(package: Package, name: str, frame: Frame) -> list[Binding]:
     limit = unit if frame.definition.is_module else len(module.units)
     if found := global_name(package, module, name, limit):
         return found
-    return [External(f"builtins.{name}" if hasattr(builtins, name) else name)]
+    if hasattr(builtins, name):
+        return [External(f"builtins.{name}")]
+    # Where a module binds it on some paths only, the others would raise.
+    return [] if frame.definition.is_module and name in frame.scope.bindings else [External(name)]
 
 
 def _variable(name: str, home: Frame, reader: Frame) -> list[Binding]:

@@ -99,7 +99,7 @@ class References:
         """Each unit whose text has `alias.name`, where `alias` may be a word for the module."""
         paths, known = _with_attribute(self._package, module, name)
         for user in self.modules(paths):
-            words = {*known, *(a for w in known for a in search.aliases(user.source, w))}
+            words = {*known, *(a for w in known for a in user.aliases(w))}
             for unit, offsets in user.mentions(name).items():
                 if found := [at for at in offsets if search.receiver(user.source, at) in words]:
                     yield user, unit, found
@@ -124,7 +124,7 @@ def _words_for(package: Package, module: Module) -> list[str]:
     for word in words:
         paths = {*package.paths_with("imported", word)} & {*package.paths_with("imported", "as")}
         for user in map(package.module, sorted(paths)):
-            words += sorted({*search.aliases(user.source, word)} - {*words})
+            words += sorted(user.aliases(word) - {*words})
     return words
 
 

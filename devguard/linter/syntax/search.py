@@ -34,7 +34,8 @@ def indexed_calls(text: str) -> Iterator[int]:
 
 def may_run_a_kernel(source: Source, at: int) -> bool:
     """For `.run` at this offset. A compiled kernel's takes a grid, a stream and more."""
-    arguments = source.masked[at : source.closing(at)] if after(source, at + 3)[:1] == "(" else ""
+    is_called = after(source, at + 3).lstrip(")")[:1] == "("
+    arguments = source.masked[at : source.closing(source.masked.find("(", at))] * is_called
     return "grid" in arguments or "*" in arguments or arguments.count(",") > 5
 
 
