@@ -184,7 +184,13 @@ def test_which_guard(project, files, lines):
 
 
 @pytest.mark.parametrize(
-    ("name", "extra"), [("lib/_ascend/ops.py", ""), ("lib/ops.py", "import torch_npu\n")]
+    ("name", "extra"),
+    [
+        ("lib/_ascend/ops.py", ""),
+        ("lib/triton_ascend.py", ""),
+        ("lib/ops.py", "import torch_npu\n"),
+        ("lib/ops.py", "import torch.cuda, torch_npu\n"),
+    ],
 )
 def test_another_backend_gets_no_cuda_guard(project, name, extra):
     project.write({"lib/__init__.py": "", name: extra + BARE})

@@ -41,6 +41,15 @@ CASES = {
             tensors = (x, torch.empty_like(x))
         >   compiled(*(from_dlpack(t) for t in tensors))
     """,
+    "cute, where only the stream and the compilation need the device": """
+        import cutlass.cute as cute
+        from cuda.bindings.driver import CUstream
+        from cutlass.cute.runtime import from_dlpack
+        def f(op, x: torch.Tensor):
+        >   stream = CUstream(torch.cuda.current_stream().cuda_stream)
+        >   compiled = cute.compile(op, from_dlpack(x), stream, options="--enable-tvm-ffi")
+            compiled(x, stream)
+    """,
     "helion": """
         import helion
         @helion.kernel

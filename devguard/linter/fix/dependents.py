@@ -38,13 +38,12 @@ class Dependents:
         if None in needed:
             return None
         inputs = _inputs(*filter(None, needed))
-        is_launched = launch.call in needed
         return [
             call
             for call in frame.scope.calls
             if call in needed
             or (call in inputs and self._uses_current(call, frame, _HELPER_DEPTH))
-            or (is_launched and call.start < launch.call.start and self._prepares(call, inputs))
+            or (call.start < launch.call.start and self._prepares(call, inputs))
         ]
 
     def _here(self, made: Written | None) -> Term | None:
@@ -56,9 +55,12 @@ class Dependents:
 
     def _prepares(self, call: Call, inputs: set[Term]) -> bool:
         """It loads the kernel, or exports a tensor to compile it with."""
-        if isinstance(call.func, Attr) and call.func.name in _WARM_UPS:
-            return call in inputs or spelling(call.func.base) == self._launch.launcher.kernel
-        return has_role(self._analysis, call, self._frame, "exporters")
+        analysis, func = self._analysis, call.func
+        if isinstance(func, Attr) and func.name in _WARM_UPS:
+            is_ours = call in inputs or spelling(func.base) == self._launch.launcher.kernel
+        else:
+            is_ours = has_role(analysis, call, self._frame, "exporters")
+        return is_ours and Ambient in map(type, analysis.flow.current(call, self._frame))
 
     def _uses_current(self, call: Call, frame: Frame, depth: int) -> bool:
         """As `current_stream()` does, all that CuPy and Numba do, and a helper that calls these."""

@@ -59,10 +59,11 @@ def with_fix(analysis: Analysis, claim: Claim) -> Finding:
 
 def _backends(analysis: Analysis, launch: Launch) -> frozenset[str]:
     """A path such as `_ascend/ops.py` is taken at its word, which only makes a fix more general."""
-    inside = launch.frame.definition.module.path.removeprefix(analysis.package.parent)
-    inside = os.path.splitext(inside)[0].lower()
+    module, known = launch.frame.definition.module, analysis.frameworks.backends - {"mps"}
+    inside = os.path.splitext(module.path.removeprefix(analysis.package.parent))[0].lower()
     words = {_PATH_BACKENDS.get(each, each) for each in inside.replace(os.sep, "_").split("_")}
-    return analysis.backends(launch.frame) | (words & analysis.frameworks.backends - {"mps"})
+    named = {each for each in known if each in words or module.mentions(f"torch_{each}")}
+    return analysis.backends(launch.frame) | named
 
 
 class Planner:
