@@ -188,7 +188,10 @@ class Analysis:
     def _scalars(self, launch: Launch) -> set[Term]:
         """The arguments that the kernel's own body shows to be no tensors."""
         call, scope = launch.call, launch.frame.scope
-        found = set[Term]()
+        position = self.frameworks.look_up("kernel-argument", launch.launcher.maker)
+        found = {
+            part for each in call.args[: position + 1 if position else 0] for part in _spread(each)
+        }
         if not launch.launcher.is_on_grid:
             # With no body to read, a parameter is taken for an option unless it is seen to be a
             # tensor. One that is passed just as it is, by position, may still be one.

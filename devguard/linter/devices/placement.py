@@ -159,6 +159,9 @@ class Placement:
         default = frozenset([Spot(HOST)]) if "allocators" in roles else default
         if given_device := call.keywords.get("device"):
             return self._made(given_device, call, frame, True, default)
+        if "array-makers" in self._frameworks.roles(name.partition(".")[0]):
+            is_new = devices_of(default) <= {HOST}
+            return self._made(terms.NONE, call, frame, True) if is_new else default
         if "allocators" in roles and call.spread:
             return self._all(call.spread, frame) or _ELSEWHERE
         if "like-allocators" in roles or word in evidence.NEW:

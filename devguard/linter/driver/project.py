@@ -106,6 +106,11 @@ class Project:
             self._values[question] = unpickled(self._known[question][0])
         return self._values[question]
 
+    def let_go(self) -> None:
+        """Of the files that were read. The answers stay."""
+        self.package.let_go()
+        self.searches.clear()
+
     def ways(self) -> Ways:
         return Ways(partial(self.ask, "edges"), partial(self.ask, "is_named_in_a_with"))
 
@@ -114,8 +119,7 @@ class Project:
             self._fresh = {}
             ask(item)
             if self._package and self._package.bytes_held > text_allowed(len(items)):
-                self._package.let_go()
-                self.searches.clear()
+                self.let_go()
                 collect(keeps_parses=False)
             return self._fresh, self._outside
 
