@@ -29,7 +29,6 @@ from devguard.linter.errors import DevguardError
 
 _QUIET_SECONDS = 0.3
 _POLL_SECONDS, _POLL_SHARE = 2.0, 50  # looking for changes on disk takes a fiftieth of the time
-_UNTIDY_EDITS = 30
 _STACK_BYTES = 64 << 20  # for the deepest code that `limits.py` allows
 _WATCHED = "**/{*.py,*.ipynb,*.toml,*.json,.gitignore}"
 
@@ -60,11 +59,10 @@ class Server(LanguageServer):
         if uri.startswith("untitled:"):
             return os.path.join(self.workspace.root_path or os.getcwd(), f"{hash(uri)}.py")
         path = to_fs_path(uri) if uri.startswith("file:") else None
-        is_python = path and not (path.endswith(".ipynb") or os.path.isdir(path))
-        return os.path.abspath(path) if path and is_python else None
+        return os.path.abspath(path) if path and not os.path.isdir(path) else None
 
     def _buffers(self) -> dict[str, TextDocument]:
-        documents = self.workspace.text_documents.values()
+        documents = (d for d in self.workspace.text_documents.values() if _is_python(d))
         return {path: each for each in documents if (path := self._path(each.uri))}
 
     async def _ask[Answer](self, work: Callable[[str], Answer], path: str) -> Answer | None:
@@ -96,6 +94,7 @@ class Server(LanguageServer):
     def _publish(self, path: str, report: Report | None) -> None:
         if not report or path not in self._buffers():
             return
+        self._complaint = ""
         if report.calls is None:
             report = report._replace(calls=moved_calls(self._reports.get(path), report.text))
         self._reports[path] = report
@@ -118,7 +117,7 @@ class Server(LanguageServer):
             while self._edited:
                 path = self._edited.pop()
                 self._publish(path, await self._ask(self._session.quick, path))
-                self._thread.submit(self._session.tidy, _UNTIDY_EDITS)
+                self._thread.submit(self._session.tidy, is_idle=False)
             if await self._is_woken(_QUIET_SECONDS):
                 continue
             start = time.monotonic()
@@ -127,9 +126,8 @@ class Server(LanguageServer):
                 for path in self._buffers():
                     self._publish(path, await self._ask(thorough, path))
                 seconds = max(_POLL_SECONDS, _POLL_SHARE * min(time.monotonic() - start, 0.5))
-                if not await self._is_woken(1):
-                    self._thread.submit(self._session.tidy)
-                    await self._is_woken(None if is_watched else seconds)
+                self._thread.submit(self._session.tidy, is_idle=True)
+                await self._is_woken(None if is_watched else seconds)
 
     def changed(self, params: Any) -> None:
         if path := self._path(params.text_document.uri):
@@ -137,7 +135,6 @@ class Server(LanguageServer):
         self._wake.set()
 
     def saved(self, _: object) -> None:
-        self._complaint = ""
         self._wake.set()
 
     def closed(self, params: types.DidCloseTextDocumentParams) -> None:
@@ -192,6 +189,11 @@ class Server(LanguageServer):
 
     def stopped(self, _: object) -> None:
         self.is_shut_down = True
+
+
+def _is_python(document: TextDocument) -> bool:
+    is_script = document.language_id == "python" and not document.uri.endswith(".ipynb")
+    return is_script or document.uri.endswith(".py")
 
 
 def serve(new_workspace: Callable[[], Workspace]) -> int:

@@ -22,6 +22,8 @@ from devguard.linter.syntax.outline import outline
 from devguard.linter.syntax.source import Source, encoding_of
 from devguard.linter.syntax.units import check_syntax
 
+# Both count source, which takes about ten times its size in memory.
+_GARBAGE_BYTES, _PROJECT_BYTES = 8_000_000, 200_000
 Pause = Callable[[], object]
 Index = dict[str, dict[str, list[str]]]  # see `Package.indexes`
 
@@ -59,7 +61,7 @@ class Session:
         self._texts: dict[str, str] = {}  # the last text of each buffer that was whole
         self._unsaved: dict[str, bytes] = {}
         self._broken: dict[str, str] = {}
-        self._projects_made = 0
+        self._garbage = 0  # the bytes of source that earlier projects read
 
     def update(self, buffers: dict[str, str]) -> None:
         """While a buffer is half typed, its last whole text stands for it."""
@@ -103,8 +105,8 @@ class Session:
                 records = old.records | workspace.records([*group.named], old, group)
                 project = workspace.project(group, records, old)
             _patch(kept.index, old.records, project.records)
+            self._garbage += kept.project.package.bytes_held + _PROJECT_BYTES
             kept.project = project
-        self._projects_made += 1
         self._fresh.update([group.top] * reads_disk)
         kept.project.package.indexes, kept.project.pause = kept.index, pause
         return group, kept
@@ -172,10 +174,13 @@ class Session:
         new, launches = map(cells.finding, run.new(own)), map(cells.listed, run.listed())
         return Report(self._texts[path], [*new], [*launches], [*run.problems()])
 
-    def tidy(self, allowed: int = 0) -> None:
-        """Frees what earlier edits left behind, if more than so many projects were made since."""
-        if self._projects_made > allowed:
-            self._projects_made = 0
+    def tidy(self, is_idle: bool) -> None:
+        """Frees what earlier edits left behind. That takes a while, so a little may wait."""
+        for project in (each.project for each in self._kept.values() if is_idle):
+            self._garbage += project.package.bytes_held
+            project.let_go()
+        if self._garbage > _GARBAGE_BYTES:
+            self._garbage = 0
             collect(keeps_parses=True)
 
 
