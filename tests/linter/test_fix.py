@@ -30,7 +30,7 @@ def test_before_and_after(case, project):
         ("def f(x):\n    bump[(1,)](x)\n", "provably a tensor"),
         ("def f(x: torch.Tensor | None):\n    bump[(1,)](x)\n", "provably a tensor"),
         ("def f(x):\n    if x is not None:\n        x.stride(0)\n    bump[(1,)](x)\n", "provably"),
-        ("def f(n):\n    x = torch.empty(n, pin_memory=True)\n    bump[(1,)](x)\n", "provably"),
+        ("def f(y):\n    x = torch.empty(8, pin_memory=True)\n    bump[(1,)](x, y)\n", "provably"),
         ("def f(x: torch.Tensor):\n    a = (x,)\n    x = 1\n    bump[(1,)](*a)\n", "provably"),
         ("def f(x: torch.Tensor):\n    assert x.is_pinned()\n    bump[(1,)](x)\n", "provably"),
         ("def f(x: torch.Tensor, y):\n    return bump[(1,)](x), bump[(1,)](y)\n", "shares its"),
