@@ -37,7 +37,7 @@ class Launch(NamedTuple):
     site: Site
     number: int  # its grid, which still names it when a fix has moved it to another row
     is_wrong: bool
-    strays: frozenset  # where its tensors were made, if they are not all on one GPU
+    strays: frozenset  # where its tensors were made, if they are not all on one device
 
 
 class Outcome(NamedTuple):
@@ -221,7 +221,8 @@ class Kernel:
         values = [getattr(each, "base", each) for each in (*args, *kwargs.values())]
         tensors = [each for each in values if isinstance(each, Tensor)]
         gpus = {each.index for each in tensors if each.is_cuda}
-        strays = frozenset(each.origin for each in tensors if each.origin and len(gpus) > 1)
+        is_split = len({each.index for each in tensors}) > 1
+        strays = frozenset(each.origin for each in tensors if each.origin and is_split)
         run.launches.append(Launch(caller(), grid[0], bool(gpus - {run.current}), strays))
         work()
 

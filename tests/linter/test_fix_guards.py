@@ -89,6 +89,12 @@ def test_a_function_that_passes_on_its_keywords_is_decorated(library):
     assert library(source).endswith("@guarded\n" + source)
 
 
+def test_a_decorator_clears_nothing_in_a_function_that_is_returned(library, project):
+    source = "def f(x: torch.Tensor):\n    bump[(1,)](x)\n    return lambda t=x: bump[(2,)](t)\n"
+    assert library(source).endswith("@guarded\n" + source)
+    assert len(project.findings()) == 1
+
+
 def test_no_decorator_where_it_would_find_no_tensor(library, project):
     source = """
         class Strided:

@@ -347,7 +347,7 @@ class Follower:
     def _given_away(
         self, term: Term, call: Call, frame: Frame, trail: Trail, roles: frozenset[str]
     ) -> Found:
-        if "guard-decorators" in roles:
+        if "guard-decorators" in roles and trail.route[1:] in ((), (RUN,)):  # not what it returns
             yield Use("guard", frame, call)
         elif "backward-hooks" in roles:
             yield Use("backward", frame, call)
