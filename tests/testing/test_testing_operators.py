@@ -270,9 +270,11 @@ def test_a_process_group_of_one(x, backend):
 
 
 def test_a_recurrent_layer(x):
-    output, _ = torch.nn.LSTM(SIZE, 2).to(x.device)(x[None])
-    output.sum().backward()
-    assert (output.device, output.shape) == (x.device, (1, 2))
+    packed = torch.nn.utils.rnn.pack_sequence([x[None]])
+    output, _ = torch.nn.LSTM(SIZE, 2).to(x.device)(packed)
+    output.data.sum().backward()
+    assert (output.data.device, output.data.shape) == (x.device, (1, 2))
+    assert output.batch_sizes.is_cpu
 
 
 @pytest.mark.parametrize("pin", [torch.Tensor.pin_memory, torch.ops.aten.pin_memory])

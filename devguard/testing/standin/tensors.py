@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from devguard.testing import hooks, scopes
-from devguard.testing.labels import HOST, UNDECIDED, label_of, tensors_in
+from devguard.testing.labels import HOST, UNDECIDED, label_of, set_label, tensors_in
 from devguard.testing.standin import backward, cuda_only, fakes, functions, overrides, placement
 
 _BUILT_IN_NAMESPACES = ("aten", "prim", "prims", "profiler")
 _LIFT = torch.ops.aten.lift_fresh.default  # its input is a list that C++ has just made a tensor
+_PACK = torch.ops.aten._pack_padded_sequence.default  # its batch sizes stay on the host
 
 run_on_gpu = cuda_only.run  # a built-in operator. A dry run replaces this.
 
@@ -67,6 +68,8 @@ class _Operators(hooks.DISPATCH_MODE.value):  # type: ignore[misc,name-defined]
             if len(set(labels)) > 1 and placement.tracing_on() is None:
                 placement.refuse_mixing(func, inputs, labels)
             result = _run_built_in(run_on_gpu, (func, *args), kwargs)
+        if func is _PACK:
+            set_label(result[1], HOST)
         placement.adopt(tensors_in(result), index)
         return result
 
