@@ -123,11 +123,11 @@ def _follows_a_tensor(analysis: Analysis, frame: Frame, leak: Written) -> bool:
 
 def _read_from_a_tensor(term: Term) -> str:
     """`device` for `x.device`, and `index` for `x.device.index` or `x.get_device()`."""
-    term = bare(term.func if isinstance(term, Call) else term)
+    if isinstance(term, Call):
+        return "index" * (last_name(term.func) == "get_device")
     if not isinstance(term, Attr):
         return ""
     is_index = term.name in ("index", "id") and last_name(term.base) == "device"
-    is_index |= term.name == "get_device"
     return "index" if is_index else "device" * (term.name == "device")
 
 

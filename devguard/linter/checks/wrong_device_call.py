@@ -36,15 +36,16 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
 
 
 def _wanted(analysis: Analysis, frame: Frame, call: Call, role: str) -> Devices:
-    """The caller's device, if the function selects it somewhere or the call asks about a GPU.
+    """The caller's device, for a query. For the rest, only that of a launch which is guarded.
 
     Without a guard, a wait or a load is on the device of the work round it, which is DG001's.
     """
-    states = analysis.flow.trace(frame).before.values()
-    selected = [s.current.device for each in states for s in each]
-    found = [each for each in selected if isinstance(each, Of)][:1]
-    if role == "device-queries":
-        return frozenset(found) or analysis.given(frame)
+    if role == "device-queries" and (given := analysis.given(frame)):
+        return given
+    states = [
+        each.current for launch in analysis.launches(frame) for each in analysis.state(launch)
+    ]
+    found = [each.device for each in states if isinstance(each.device, Of) and not each.stream][:1]
     if role == "exporters" and found:
         exported = call.arguments[:1] or [call.func.base if isinstance(call.func, Attr) else NONE]
         return devices_of(analysis.nearby.tensor(exported[0], frame))

@@ -7,7 +7,15 @@ from devguard.linter.checks.claims import Claim, Trigger, finding
 from devguard.linter.checks.kept import root_of
 from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis, Launch
-from devguard.linter.devices.model import FIRST_CAPTURE, Ambient, Need, Of, is_given, tensors_of
+from devguard.linter.devices.model import (
+    FIRST_CAPTURE,
+    HOST,
+    Ambient,
+    Need,
+    Of,
+    is_given,
+    tensors_of,
+)
 from devguard.linter.devices.streams import Stream
 from devguard.linter.findings import Finding
 from devguard.linter.semantic.values import Frame, Written
@@ -70,11 +78,11 @@ def _of_block(analysis: Analysis, call: Call, frame: Frame) -> Iterator[Claim]:
         inner = [c for c in frame.scope.calls if call.statement in _enclosing(c) and c is not call]
         if call.args[2:] or call.spread or any(e.call in inner for e in analysis.launches(frame)):
             return  # a launch there is DG002
-        parts = [
-            t for each in inner for t in (*each.arguments, each.func) if _is_given(t, each, frame)
-        ]
-        used = analysis.whole([Written(each, frame) for each in parts])
-        tensors = tensors_of([*used, analysis.given(frame)])
+        parts = [(t, _is_given(t, c, frame)) for c in inner for t in (*c.arguments, c.func)]
+        places = analysis.whole([Written(term, frame) for term, _ in parts])
+        is_own = any(each and not any(map(is_given, each - {HOST})) for each in places)
+        used = [each for each, (_, is_passed) in zip(places, parts, strict=True) if is_passed]
+        tensors = tensors_of([*([] if is_own else used), analysis.given(frame)])
         message = f"`{name}` captures on one stream for the whole process, of the first GPU used"
         help = "pass `stream=torch.cuda.Stream(device)`"
         if any(isinstance(device, Of) for each in tensors for device in each):

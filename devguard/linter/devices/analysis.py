@@ -260,7 +260,8 @@ class Analysis:
         for param in scope.params[
             is_method and not frame.definition.is_decorated("staticmethod") :
         ]:
-            if evidence.is_tensor(param, scope) or self.is_device(param, frame):
+            is_plain = param.name in evidence.parametrised(scope)
+            if not is_plain and (evidence.is_tensor(param, scope) or self.is_device(param, frame)):
                 return frozenset([Of(frame.definition.id, param.name)])
         return frozenset()
 

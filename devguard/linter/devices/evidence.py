@@ -55,8 +55,10 @@ _ON_INTEGERS = frozenset(("FloorDivide", "Modulo", "LeftShift", "RightShift", te
 
 
 def annotation_words(param: Param) -> set[str]:
-    found = set()
-    for term in walk(param.annotation) if param.annotation else ():
+    """`Tensor` for `torch.Tensor`, under whatever name torch is imported."""
+    found, parts = set(), [*walk(param.annotation)] if param.annotation else []
+    modules = {each.base for each in parts if isinstance(each, Attr)}
+    for term in (each for each in parts if each not in modules):
         if isinstance(term, Const) and isinstance(term.value, str):
             found |= set("".join(c if c.isalnum() else " " for c in term.value).split())
         else:
@@ -109,10 +111,20 @@ def is_number(param: Param, scope: Scope) -> bool:
         return words <= _NUMBER_TYPES
     if isinstance(param.default, Const) and param.default is not terms.NONE:
         return True
+    if param.name in parametrised(scope):
+        return True
     uses = list(direct_uses(param, scope))
     if any(isinstance(user, Attr) for user, _ in uses):
         return False
     return any(_counts(user, term, scope, 3) for user, term in uses)
+
+
+def parametrised(scope: Scope) -> set[str]:
+    """The parameters for which pytest is given a table of plain values."""
+    marks = [each.func for each in scope.decorators if isinstance(each.func, Call)]
+    named = [t for m in marks if last_name(m.func) == "parametrize" for t in walk(*m.args[:1])]
+    texts = (str(each.value) for each in named if isinstance(each, Const))
+    return {name for text in texts for name in text.replace(",", " ").split()}
 
 
 def _counts(user: Term, term: Term, scope: Scope, depth: int) -> bool:

@@ -104,7 +104,9 @@ class Launches:
         call, values = kernel.term, self._evaluator.values
         keys = [v for v in values(call.func, kernel.frame) if isinstance(v, Derived)]
         queue = [Written(v.term.key, v.frame) for v in keys if isinstance(v.term, Index)]
-        queue += [Written(t, kernel.frame) for k, t in call.keywords.items() if k == "options"]
+        queue += filter(None, [self.keywords(call, kernel.frame).get("options")])
+        spread = [v for each in call.spread for v in values(each, kernel.frame)]
+        queue += [v for v in spread if isinstance(v, Written) and isinstance(v.term, Param)]
         seen = set(queue)
         for value in (each for written in queue for each in values(*written)):
             term = value.term if isinstance(value, Written | Derived) else terms.OPAQUE
