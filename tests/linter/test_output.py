@@ -202,6 +202,14 @@ def test_statistics_name_the_guards_that_clear_most(project):
     assert "     2        3  ops.py: both\n" in project.run("check", "--statistics").out
 
 
+@pytest.mark.parametrize(("callers", "listed"), [(15, 15), (16, 1)])
+def test_statistics_stop_at_a_function_with_many_callers(project, callers, listed):
+    calls = "".join(f"\ndef caller_{number}(x):\n    run(x)\n" for number in range(callers))
+    project.write({"ops.py": BARE + calls})
+    _, *entries = project.json("check", "--statistics")
+    assert (len(entries), entries[0]["clears"]) == (listed, int(listed == 1))
+
+
 def test_stdin_stands_in_for_the_named_file(project):
     caller = "import torch\nfrom .ops import run\n\ndef f(x):\n    with torch.cuda.device_of(x):\n"
     project.write(

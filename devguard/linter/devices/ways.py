@@ -110,10 +110,6 @@ class Ways:
         starts = [(function, need) for need in needs]
         return closure(starts, lambda p: [(e.caller, n) for e, n in self.steps(p) if e.caller])
 
-    def entry_points(self, function: FunctionId, needs: tuple[Need, ...]) -> list[FunctionId]:
-        points = self.above(function, needs)
-        return [*{p[0]: None for p in points if any(not e.caller for e, _ in self.steps(p))}]
-
     def last_edges(self, function: FunctionId, needs: tuple[Need, ...]) -> list[Edge]:
         """The edges at which the needs are met."""
         points = self.above(function, needs)

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from hashlib import sha256
 
 from devguard.linter.devices.model import Edge
+from devguard.linter.devices.ways import Point, closure
 from devguard.linter.driver.config import Config, Configs
 from devguard.linter.driver.fixing import changes_of, context_of, style_settings
 from devguard.linter.driver.project import Project
@@ -17,6 +18,8 @@ lazy from devguard.linter.driver.baseline import Baseline
 lazy from devguard.linter.driver.through import Through
 lazy from devguard.linter.fix.changes import Change
 
+# A function with this many ways in stands for all that is above it, which may be the whole package.
+_MANY_WAYS = 16
 _OTHER_BACKEND = "it serves another backend, so it needs `devguard vendor` or `fix-guard`"
 
 
@@ -121,9 +124,21 @@ class Run:
     def _with_entry_points(self, findings: list[Finding]) -> list[Finding]:
         ways, launches = self.project.ways(), [each for each in findings if each.way]
 
+        @cache
+        def step(point: Point) -> tuple[bool, list[Point]]:
+            """Whether the point is an entry, and those that its need is passed up to."""
+            if len(self.project.ask("edges", point[0], _MANY_WAYS)) == _MANY_WAYS:
+                return ways.to(*point) is not None, []
+            steps = list(ways.steps(point))
+            return any(not e.caller for e, _ in steps), [
+                (e.caller, n) for e, n in steps if e.caller
+            ]
+
         def above(finding: Finding) -> tuple[FunctionId, ...]:
             launch = self._pending(finding)
-            return (*ways.entry_points(launch.function, launch.needs or ()),)
+            starts = [(launch.function, need) for need in launch.needs or ()]
+            points = closure(starts, lambda point: step(point)[1])
+            return (*{point[0]: None for point in points if step(point)[0]},)
 
         def work() -> dict[object, tuple[FunctionId, ...]]:
             self.project.on_all_cores(launches, above)
