@@ -1,5 +1,6 @@
 """The cache never changes an answer."""
 
+import gc
 import os
 import pickle
 import random
@@ -109,9 +110,11 @@ def test_nothing_is_written_in_the_tree_and_an_unwritable_cache_is_no_error(libr
     assert sorted(library.root.rglob("*")) == before
 
 
-def test_letting_files_go_changes_no_answer(library, monkeypatch):
+def test_letting_files_go_changes_no_answer(library, monkeypatch, request):
     answers = [library.run(command, "-n") for command in ("list", "--diff")]
     monkeypatch.setattr(memory, "_TEXT_BYTES", 0)
+    gc.freeze()  # or each collection would go through all that the other tests have loaded
+    request.addfinalizer(gc.unfreeze)
     assert [library.run(command, "-n") for command in ("list", "--diff")] == answers
 
 
