@@ -141,7 +141,7 @@ class Evaluator:
 
     def _evaluate(self, term: Term, frame: Frame) -> Values:
         self.budget.steps -= 1
-        if self.budget.steps < 0:
+        if self.budget.steps < 0 and type(term) is Call:
             return (OVER_BUDGET,)
         found = tuple(_RULES[type(term)](self, term, frame))
         if len(found) > 1:
