@@ -49,7 +49,7 @@ EDITED = {
 }
 GITIGNORE = ("pdm==2.30.1", "pdm/cli/templates")  # it ships GitHub's for Python projects
 KERNEL = "import torch\nimport triton\n\n@triton.jit\ndef kernel(x):\n    pass\n\n"
-REPEATS = 5
+REPEATS = 3
 Command = list[str | Path]
 
 
