@@ -66,7 +66,7 @@ class Baseline:
                 raise ValueError(f"there is no version {version}")
             for each in _field(data, "entries", list):
                 names = [_field(each, name, str) for name in Entry._fields[:4]]
-                entry = Entry(*names, _field({"shape": ""} | each, "shape", str))
+                entry = Entry._make([*names, _field({"shape": ""} | each, "shape", str)])
                 entries[entry] += _field(each, "count", int)
         except OSError as error:
             raise DevguardError(
@@ -105,7 +105,7 @@ class Baseline:
         shaped = self._shaped(findings[number] for number in unsure)
         now = dict(zip(unsure, shaped, strict=True)) if left else {}
         for likeness, shapes in _LIKENESSES if now else ():
-            alike = defaultdict(list)
+            alike = defaultdict[object, list[Entry]](list)
             for entry in left:
                 alike[likeness(entry)] += [entry] * (bool(entry.shape) in shapes)
             for number, found in list(now.items()):
@@ -150,10 +150,11 @@ class Baseline:
 
 def _field(table: object, name: str, kind: type) -> Any:
     value: Any = table.get(name) if isinstance(table, dict) else None
-    if type(value) is not kind or (kind is int and value < 0) or (kind is str and "\0" in value):
+    is_bad = (isinstance(value, int) and value < 0) or (isinstance(value, str) and "\0" in value)
+    if is_bad or type(value) is not kind:
         wanted = {int: "a whole number", str: "a string", list: "a list"}[kind]
         raise ValueError(f"`{name}` must be {wanted}")
-    if kind is str:
+    if isinstance(value, str):
         os.fsencode(value)  # no file can be named with half a surrogate pair
     return value
 
