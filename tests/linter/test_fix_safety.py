@@ -120,6 +120,9 @@ def test_a_run_that_is_ended_while_it_writes_leaves_no_draft(project, name):
     project.write({"ops.py": BARE})
     script = (
         "import os, signal; from devguard import cli\n"
+        # A background job starts with some signals ignored.
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"
         f"os.fsync = lambda _: os.kill(os.getpid(), signal.{name})\n"
         "cli.main()"
     )

@@ -145,7 +145,11 @@ def test_a_closed_pipe_ends_the_run_quietly(project):
 
 
 def test_ctrl_c_ends_the_run_quietly(project):
-    with subprocess.Popen([*COMMAND, "check", "-"], stdin=-1, stdout=-1, stderr=-1) as child:
+    def listen():  # a background job starts with the signal ignored
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    pipes = {"stdin": -1, "stdout": -1, "stderr": -1}
+    with subprocess.Popen([*COMMAND, "check", "-"], preexec_fn=listen, **pipes) as child:
         child.stdin.write(b"#" * 1_000_000)  # returns once the run is reading it
         child.stdin.flush()
         time.sleep(0.05)

@@ -1,6 +1,7 @@
 """Finds what a name is bound to: in enclosing scopes, in its module, and in other modules."""
 
 import builtins
+import os
 from functools import cache
 
 from devguard.linter.semantic.modules import Definition, Module
@@ -155,6 +156,9 @@ def as_listed(package: Package, module: Module, name: str) -> External | None:
         is_copy = module.candidates(GUARD_COPY) and name in (module.exports or ())
         if is_copy or package.dotted(module.path).startswith("devguard.runtime"):
             return External(f"devguard.{name}")
+    own = f"{os.path.basename(package.top)}.{name}"
+    if module.is_init and module.folder == package.top and package.frameworks.is_device_code(own):
+        return External(own)  # `helion.kernel`, in Helion's own source
     dotted = f"{package.dotted(module.path)}.{name}" if package.frameworks.configured else ""
     return External(dotted) if package.frameworks.is_configured(dotted) else None
 
