@@ -82,16 +82,16 @@ class Trigger(NamedTuple):
         if not self.fires(source.text, frameworks, known):
             return []
         words = self._words(source.text, frameworks, known)
-        words |= {alias for word in words for alias in module.aliases(word)}
+        aliases = {alias for word in words for alias in module.aliases(word)} - words
 
         def is_ours(word: str, at: int) -> bool:
             """Not if the packs know it as something else, as they do `torch.compile`."""
             known = frameworks.roles(f"{search.receiver(source, at)}.{word}")
-            return not known or not known.isdisjoint(self.roles) or word in self.words
+            return not known or not known.isdisjoint(self.roles) or word in (*self.words, *aliases)
 
         found = {
             unit
-            for word in words
+            for word in words | aliases
             for unit, offsets in module.mentions(word).items()
             if any(is_ours(word, at) for at in offsets)
         }
