@@ -82,7 +82,7 @@ class Trigger(NamedTuple):
         if not self.fires(source.text, frameworks, known):
             return []
         words = self._words(source.text, frameworks, known)
-        aliases = {alias for word in words for alias in module.aliases(word)} - words
+        aliases = module.with_aliases(words) - words
 
         def is_ours(word: str, at: int) -> bool:
             """Not if the packs know it as something else, as they do `torch.compile`."""

@@ -39,7 +39,7 @@ def _may_cache(module: Module, frameworks: Frameworks, makers: list[int]) -> lis
     names = {name for unit in makers if (name := module.units[unit].name) and name[:2] != "__"}
     callers = {unit for name in names for unit in module.mentions(name)}
     words = frameworks.words("caches")
-    caches = {*words, *(alias for word in words for alias in module.aliases(word))}
+    caches = module.with_aliases(words)
     return [unit for unit in sorted({*makers, *callers}) if _may_keep(module, caches, unit)]
 
 

@@ -71,7 +71,7 @@ def _has_device(analysis: Analysis, frame: Frame) -> bool:
     params = [(p, f) for f in owners for p in f.scope.params[f.definition.owner is not None :]]
     if any(evidence.is_device(param, each.scope) for param, each in params):
         return True
-    words |= {alias for word in words for alias in frame.definition.module.aliases(word)}
+    words |= frame.definition.module.with_aliases(words)
     bodies = [b for word in sorted(words) for b in (classes.bodies(of, word, False) if of else [])]
     return any(
         any(map(is_given, devices_of(analysis.nearby.device(subject(call), each))))

@@ -175,7 +175,7 @@ class Analysis:
         """Where each of the launch's arguments is. One that holds several counts as several."""
         if launch not in self._arguments:
             call, frame, _ = launch
-            terms = [part for each in call.arguments for part in _spread(each)]
+            terms = _parts(call.arguments)
             found = self.places([Written(each, frame) for each in terms])
             if any(not is_given(spot.device) for spots in found for spot in spots):
                 scalars = {*self._scalars(launch), self.stream_argument(launch)}
@@ -189,13 +189,11 @@ class Analysis:
         """The arguments that the kernel's own body shows to be no tensors."""
         call, scope = launch.call, launch.frame.scope
         position = self.frameworks.look_up("kernel-argument", launch.launcher.maker)
-        found = {
-            part for each in call.args[: position + 1 if position else 0] for part in _spread(each)
-        }
+        found = set(_parts(call.args[: position + 1 if position else 0]))
         if not launch.launcher.is_on_grid:
             # With no body to read, a parameter is taken for an option unless it is seen to be a
             # tensor. One that is passed just as it is, by position, may still be one.
-            for term in (part for each in call.arguments for part in _spread(each)):
+            for term in _parts(call.arguments):
                 spots = self.nearby.tensor(term, launch.frame)
                 roots = {s.device.root for s in spots if isinstance(s.device, Of) and not s.made}
                 params = [
@@ -235,12 +233,13 @@ class Analysis:
 
     def _switches_itself(self, launch: Launch) -> bool:
         """It needs a tensor for that. A pointer has no device."""
-        words, arguments = self.frameworks.words("pointers"), launch.call.arguments
-        parts = (bare(part) for each in arguments for part in _spread(each))
+        if not launch.launcher.switches:
+            return False
+        words, parts = self.frameworks.words("pointers"), map(bare, _parts(launch.call.arguments))
         pointers = [isinstance(each, Call) and last_name(each.func) in words for each in parts]
         others = zip(pointers, self.arguments(launch), strict=True)
         has_tensor = any(spots for is_pointer, spots in others if not is_pointer)
-        return launch.launcher.switches and (has_tensor or not any(pointers))
+        return has_tensor or not any(pointers)
 
     def is_met(self, need: Need, frame: Frame) -> bool:
         return is_met(need, self.apart(frame) if isinstance(need.current, Of) else frozenset())
@@ -318,7 +317,7 @@ class Analysis:
             return next(iter(key.items[index:]), None)
         position = self.frameworks.look_up("stream-argument", maker)
         if position == "any":
-            parts = (part for each in call.arguments for part in _spread(each))
+            parts = _parts(call.arguments)
             return next((each for each in parts if self._is_stream(each, launch.frame)), None)
         if position is None or not -len(call.arguments) <= position < len(call.args):
             return None
@@ -342,11 +341,13 @@ def _first_name(frame: Frame) -> str:
     return home.scope.params[0].name if home and home.scope.params else "super"
 
 
+def _parts(terms: list[Term]) -> list[Term]:
+    return [part for each in terms for part in _spread(each)]
+
+
 def _spread(term: Term) -> list[Term]:
     inner = bare(next(iter(term.parts()))) if is_starred(term) else bare(term)
-    return (
-        [p for each in inner.items for p in _spread(each)] if isinstance(inner, Items) else [term]
-    )
+    return _parts([*inner.items]) if isinstance(inner, Items) else [term]
 
 
 def _until_star(args: list[Term]) -> list[Term]:

@@ -82,6 +82,9 @@ class Module:
             self._aliases[word] = frozenset(search.aliases(self.source, word))
         return self._aliases[word]
 
+    def with_aliases(self, words: Iterable[str]) -> set[str]:
+        return {name for word in words for name in (word, *self.aliases(word))}
+
     def holds(self, unit: int, *pieces: str) -> bool:
         """Whether the unit has any of these pieces of text, in code or not."""
         start, end = self.units[unit].start, self.units[unit].end

@@ -99,7 +99,7 @@ class References:
         """Each unit whose text has `alias.name`, where `alias` may be a word for the module."""
         paths, known = _with_attribute(self._package, module, name)
         for user in self.modules(paths):
-            words = {*known, *(a for w in known for a in user.aliases(w))}
+            words = user.with_aliases(known)
             for unit, offsets in user.mentions(name).items():
                 if found := [at for at in offsets if search.receiver(user.source, at) in words]:
                     yield user, unit, found

@@ -75,6 +75,10 @@ class Trail(NamedTuple):
         return Trail(self.route[1:], False, self.is_held, None, self.is_hidden)
 
     @property
+    def is_indirect(self) -> bool:
+        return self.is_held or self.route[0] not in (CALL, RUN)
+
+    @property
     def is_private(self) -> bool:
         first = self.route[0]
         return self.is_hidden or (first.startswith("_") and not first.endswith("__"))
@@ -105,9 +109,8 @@ class Follower:
         if (term, frame, trail) in self._seen:
             return
         self._seen.add((term, frame, trail))
-        is_indirect = trail.is_held or trail.route[0] not in (CALL, RUN)
-        self._budget -= is_indirect
-        if len(trail.route) > _MAX_ROUTE or (is_indirect and self._budget < 0):
+        self._budget -= trail.is_indirect
+        if len(trail.route) > _MAX_ROUTE or (trail.is_indirect and self._budget < 0):
             yield from [_entry(frame, None, _TOO_FAR)] * (self._budget >= -1)
             return
         if isinstance(term, Local | Param):
@@ -191,7 +194,7 @@ class Follower:
             row = module.source.row(module.units[unit].start)
             yield Outlet(module.path, row, "is exported")
         for each in self._references.of(module, name, unit):
-            if self._budget < 0 and (trail.is_held or trail.route[0] not in (CALL, RUN)):
+            if self._budget < 0 and trail.is_indirect:
                 return
             self._evaluator.budget.renew()
             if isinstance(each, Outlet):
