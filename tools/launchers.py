@@ -32,7 +32,7 @@ def unguarded(project, skipped: list[str]) -> set[FunctionId]:
                 is_callers = need.current == Ambient(function) and takes_them(
                     project, function, need
                 )
-                if is_callers and not is_decorated(ways, function, need):
+                if is_callers and not ways.is_decorated(function, need):
                     found.add(function)
     return found
 
@@ -46,11 +46,6 @@ def takes_them(project, function, need) -> bool:
         evidence.is_tensor(each, scope) or not (each.annotation or evidence.is_device(each, scope))
         for each in params
     )
-
-
-def is_decorated(ways, function, need) -> bool:
-    own = (e._replace(hops=[h for h in e.hops if h.is_decorator]) for e in ways.edges(function))
-    return not any(edge.apply(need) for edge in own)
 
 
 def names(folder: str, skipped: list[str]) -> list[str]:

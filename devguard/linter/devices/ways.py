@@ -38,6 +38,13 @@ class Ways:
         if not found:
             yield Edge(function.path, 0, entry=UNCALLED)
 
+    def is_decorated(self, function: FunctionId, need: Need) -> bool:
+        """Whether the function's own decorators meet the need, on every way in."""
+        return not any(
+            edge._replace(hops=tuple(h for h in edge.hops if h.is_decorator)).apply(need)
+            for edge in self.edges(function)
+        )
+
     def _all(self, function: FunctionId) -> Iterator[Edge]:
         is_entered = False
         for edge in self.edges(function):

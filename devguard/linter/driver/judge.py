@@ -32,11 +32,7 @@ def judge(path: str, summary: Summary, ways: Ways, is_strict: bool) -> Verdicts:
 
 def _is_decorated(pending: Pending, ways: Ways) -> bool:
     """Whether the function's own decorators meet what its body does not."""
-    return all(
-        not edge._replace(hops=tuple(h for h in edge.hops if h.is_decorator)).apply(need)
-        for need in pending.needs or ()
-        for edge in ways.edges(pending.function)
-    )
+    return all(ways.is_decorated(pending.function, need) for need in pending.needs or ())
 
 
 def _launch(
