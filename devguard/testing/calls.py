@@ -23,6 +23,11 @@ _ABOUT_LAYOUT = frozenset(
     + [_MEMBERS[name] for name in ("size", "stride", "dim", "numel", "data_ptr", "is_contiguous")]
 )
 _PLAIN = ((), (Tensor,))
+_PARSE_TO = hooks.PARSE_TO.value
+
+
+def are_plain(types: tuple[Any, ...]) -> bool:
+    return types in _PLAIN
 
 
 def is_about_layout(func: Any, types: tuple[Any, ...]) -> bool:
@@ -62,7 +67,7 @@ def as_device(value: torch.device | str | int) -> torch.device:
 
 
 def only_names_a_device(func: Any) -> bool:
-    return func is torch.device or func is hooks.PARSE_TO.value
+    return func is torch.device or func is _PARSE_TO
 
 
 def with_device_keyword(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Call:

@@ -32,7 +32,7 @@ class Hook:
         return getattr(self.owner, self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.value(*args, **kwargs)
+        return getattr(self.owner, self.name)(*args, **kwargs)
 
 
 _C, _CUDA = "torch._C", "torch.cuda"
@@ -80,6 +80,10 @@ PUSH_DISPATCH_MODE = Hook(_C, "_push_on_torch_dispatch_stack")
 POP_DISPATCH_MODE = Hook(_C, "_pop_torch_dispatch_stack")
 DISPATCH_MODES = Hook("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 DISPATCH_MODE_COUNT = Hook(_C, "_len_torch_dispatch_stack")
+DISPATCH_MODE_AT = Hook(_C, "_get_dispatch_stack_at")
+FUNCTION_MODE_COUNT = Hook(_C, "_len_torch_function_stack")
+PUSH_FUNCTION_MODE = Hook(_C, "_push_on_torch_function_stack")
+POP_FUNCTION_MODE = Hook(_C, "_pop_torch_function_stack")
 FUNCTION_MODES = Hook("torch.overrides", "_get_current_function_mode_stack")
 NO_FUNCTION_MODES = Hook(_C, "DisableTorchFunction")
 WITH_FUNCTION_MODES = Hook(_C, "_EnableTorchFunction")
@@ -91,6 +95,7 @@ DISPATCH_KEY_SET = Hook(_C, "DispatchKeySet")
 RUN_BACKWARD = Hook("torch.autograd", "_engine_run_backward")
 CURRENT_NODE = Hook(_C, "_current_autograd_node")
 SAVED_TENSOR_HOOKS = Hook("torch:_C._autograd", "_push_saved_tensors_default_hooks")
+TOP_SAVED_TENSOR_HOOKS = Hook("torch:_C._autograd", "_top_saved_tensors_default_hooks")
 BACKWARD_NODE = Hook("torch.autograd.function", "BackwardCFunction")
 PARSE_TO = Hook("torch:_C._nn", "_parse_to")
 DEFAULT_DEVICE = Hook("torch.utils._device", "CURRENT_DEVICE")

@@ -4,6 +4,7 @@ A stand-in device has no memory of its own, so its tensors carry its index as a 
 is on the storage, which views share.
 """
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -44,6 +45,14 @@ def label_of(tensor: torch.Tensor) -> int | None:
     return getattr(storage_of(tensor), _LABEL, None)
 
 
+def plain_label_of(tensor: torch.Tensor) -> int | None:
+    """The same in half the time, where function modes are off."""
+    try:
+        return getattr(tensor.untyped_storage(), _LABEL, None)
+    except RuntimeError:
+        return label_of(tensor)
+
+
 def set_label(tensor: torch.Tensor, label: int) -> torch.Tensor:
     storage = storage_of(tensor)
     if storage is not None:
@@ -62,17 +71,22 @@ def label_storage(storage: torch.UntypedStorage, label: int) -> torch.UntypedSto
 
 def index_of(tensor: torch.Tensor) -> int:
     """The index of the tensor's GPU, real or not, or `HOST`."""
-    label = label_of(tensor)
-    if label is not None:
-        return max(label, HOST)
     with _no_function_modes():
+        label = plain_label_of(tensor)
+        if label is not None:
+            return max(label, HOST)
         return tensor.get_device() if tensor.is_cuda else HOST
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:
     index = index_of(tensor)
     with _no_function_modes():
-        return tensor.device if index == HOST else torch.device("cuda", index)
+        return tensor.device if index == HOST else _gpu(index)
+
+
+@functools.cache
+def _gpu(index: int) -> torch.device:
+    return torch.device("cuda", index)
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:

@@ -1,9 +1,9 @@
 """A scope is a stretch of code that must launch safely and leave the device as it found it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -137,6 +137,15 @@ def unjudged_thread() -> Iterator[None]:
     earlier, _this_thread.is_judged = _this_thread.is_judged, False
     try:
         yield
+    finally:
+        _this_thread.is_judged = earlier
+
+
+def call_unjudged(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The same for one call, in a fifth of the time."""
+    earlier, _this_thread.is_judged = _this_thread.is_judged, False
+    try:
+        return function(*args, **kwargs)
     finally:
         _this_thread.is_judged = earlier
 

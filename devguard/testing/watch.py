@@ -64,8 +64,7 @@ def _can_access_peer(hardware: Callable[[int, int], bool], device: int, peer: in
 def _switch(depth: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     thread = threading.get_ident()  # each has a current device of its own
     before = [(scope, scope.selection()) for scope in scopes.judging() if scope.thread == thread]
-    with scopes.unjudged_thread():  # one way to switch can call another
-        result = original(*args, **kwargs)
+    result = scopes.call_unjudged(original, args, kwargs)  # one way to switch can call another
     if args != (-1,):  # a guard that does nothing
         for scope, earlier in before:
             scope.switched(earlier, scope.selection(), depth)

@@ -11,8 +11,10 @@ from torch.overrides import TorchFunctionMode
 from devguard.testing import calls, frames, hooks, scopes
 from devguard.testing.sanitizer.callers import Given, is_import, was_given
 from devguard.testing.sanitizer.recorder import Recorder
+from devguard.testing.standin import functions
 
 _ANY_GPU = torch.device("cuda")
+_no_function_modes = hooks.NO_FUNCTION_MODES.value
 
 
 class Redirect(TorchFunctionMode):
@@ -43,18 +45,18 @@ class Redirect(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if calls.is_about_layout(func, types):
-            with hooks.NO_FUNCTION_MODES():  # the stand-ins need not hear of it either
-                return func(*args, **(kwargs or {}))
+            with _no_function_modes():  # the stand-ins need not hear of it either
+                return func(*args, **kwargs) if kwargs else func(*args)
         if not calls.may_ask_for_a_device(func, kwargs) or calls.only_names_a_device(func):
             if calls.is_for_a_subclass(types):
                 return NotImplemented
-            return func(*args, **(kwargs or {}))
+            return functions.pass_on(func, types, args, kwargs or {})
         func, args, kwargs = calls.with_device_keyword(func, args, kwargs)
         if kwargs.get("device") == _ANY_GPU and self._means_tests_gpu():
             kwargs["device"] = torch.device("cuda", self.recorder.tests_index)
         elif self._test_names_idle_gpu(kwargs.get("device")):
             self.recorder.stand_aside()
-        return func(*args, **kwargs)
+        return functions.pass_on(func, types, args, kwargs)
 
     def _is_on(self) -> bool:
         # A test that opens a block or a guard of its own places its tensors itself.

@@ -22,7 +22,7 @@ from devguard.testing.labels import (
     storage_of,
     tensors_in,
 )
-from devguard.testing.standin import current, overrides, placement
+from devguard.testing.standin import current, overrides, placement, shortcut
 
 _PROPERTIES = vars(Tensor.__base__)
 _GETTERS: dict[Any, Callable[[torch.device], object]] = {
@@ -45,6 +45,8 @@ _MAKE_SPARSE = frozenset(
     getattr(torch, f"sparse_{layout}_tensor")
     for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed")
 )
+_function_modes = hooks.FUNCTION_MODE_COUNT.value
+_push, _pop = hooks.PUSH_FUNCTION_MODE.value, hooks.POP_FUNCTION_MODE.value
 
 
 class _Move(torch.autograd.Function):
@@ -153,6 +155,8 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         func, args, kwargs = calls.with_device_keyword(func, args, kwargs)
         if kwargs.get("device") is not None and kwargs["device"].type in ("cpu", "cuda"):
             return _call_for_device(func, args, kwargs)
+    if (result := shortcut.call(func, args, kwargs)) is not shortcut.DECLINED:
+        return result
     if func in _GUARDED and overrides.any_for_aten():
         with current.guard_like_torchs(args[0]):
             result = func(*args, **kwargs)
@@ -204,11 +208,23 @@ def _call_for_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     kwargs["device"] = placement.real_device(index)
     if func in _MAY_RETURN_THEIR_INPUT and args and isinstance(args[0], Tensor):
         return func(_moved(args[0], index), *args[1:], **kwargs)
-    with placement.request(index):
-        result = func(*args, **kwargs)
+    if (result := shortcut.call(func, args, kwargs)) is shortcut.DECLINED:
+        with placement.request(index):
+            result = func(*args, **kwargs)
     for tensor in tensors_in(result):
         set_label(tensor, index)
     return result
+
+
+def pass_on(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`func(*args, **kwargs)` for a mode above this one, less torch's slow way between modes."""
+    if not calls.are_plain(types) or placement.tracing_on() is not None or not _function_modes():
+        return func(*args, **kwargs)
+    mode = _pop()
+    try:
+        return mode.__torch_function__(func, types, args, kwargs)
+    finally:
+        _push(mode)
 
 
 def is_on() -> bool:

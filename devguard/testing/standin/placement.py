@@ -11,9 +11,10 @@ from torch import Tensor
 from devguard.testing import hooks
 from devguard.testing.errors import DeviceSafetyError
 from devguard.testing.frames import user_site
-from devguard.testing.labels import HOST, UNDECIDED, label_of, set_label
+from devguard.testing.labels import HOST, UNDECIDED, plain_label_of, set_label
 
 CPU = torch.device("cpu")
+_SIMULATED = [CPU]
 
 # The real device behind the stand-ins. Empty outside a block, where a thread that was started
 # inside one may still have their modes.
@@ -43,7 +44,7 @@ _traced_on: list[int] = []
 
 
 def is_simulated() -> bool:
-    return memory == [CPU]
+    return memory == _SIMULATED
 
 
 def real_device(index: int) -> torch.device:
@@ -87,11 +88,15 @@ def gpus_among(labels: Iterable[int | None]) -> list[int]:
 
 def adopt(tensors: Iterable[Tensor], index: int) -> None:
     """Label what torch allocated in C++, where it sees only the real device."""
-    for tensor in tensors:
-        if label_of(tensor) in (None, UNDECIDED):
-            with hooks.NO_FUNCTION_MODES():
-                if tensor.device == memory[0]:
-                    set_label(tensor, index)
+    with hooks.NO_FUNCTION_MODES():
+        for tensor in tensors:
+            adopt_plain(tensor, index)
+
+
+def adopt_plain(tensor: Tensor, index: int) -> None:
+    """The same for one tensor, where function modes are off."""
+    if plain_label_of(tensor) in (None, UNDECIDED) and tensor.device == memory[0]:
+        set_label(tensor, index)
 
 
 def may_span_gpus(operator: Any) -> bool:

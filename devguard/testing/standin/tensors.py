@@ -14,7 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from devguard.testing import hooks, scopes
 from devguard.testing.labels import HOST, UNDECIDED, label_of, set_label, tensors_in
-from devguard.testing.standin import backward, cuda_only, fakes, functions, overrides, placement
+from devguard.testing.standin import (
+    backward,
+    cuda_only,
+    fakes,
+    functions,
+    overrides,
+    placement,
+    shortcut,
+)
 
 _BUILT_IN_NAMESPACES = ("aten", "prim", "prims", "profiler")
 _LIFT = torch.ops.aten.lift_fresh.default  # its input is a list that C++ has just made a tensor
@@ -27,6 +35,7 @@ class _Operators(hooks.DISPATCH_MODE.value):  # type: ignore[misc,name-defined]
     """Puts each operator's results on its inputs' device. This sees backward's operators too."""
 
     supports_higher_order_operators = True
+    only_places_results = True  # how `shortcut` knows this mode
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -36,6 +45,8 @@ class _Operators(hooks.DISPATCH_MODE.value):  # type: ignore[misc,name-defined]
         kwargs = kwargs or {}
         if not placement.memory:
             return func(*args, **kwargs)
+        if (result := shortcut.dispatch(func, args, kwargs)) is not shortcut.DECLINED:
+            return result
         inputs = tensors_in((args, kwargs) if kwargs else args)
         labels = [label_of(tensor) for tensor in inputs]
         gpus = placement.gpus_among(labels)
@@ -106,8 +117,7 @@ def _run_built_in(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         if placement.is_simulated():
             return func(*args, **kwargs)
         # A Python kernel that torch's C++ calls from here cannot see labels, so cannot guard.
-        with scopes.unjudged_thread():
-            return func(*args, **kwargs)
+        return scopes.call_unjudged(func, args, kwargs)
 
 
 def _run_cuda_kernel(func: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
