@@ -31,6 +31,7 @@ _STAY = nullcontext()
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Size})
 _NO_HOLDERS = _TENSORS | _SCALARS
+_SEQUENCES = frozenset({list, tuple})
 # A set lookup costs a fraction of reading `device.type`. Indices are 8-bit, signed.
 _CUDA_DEVICES = frozenset(torch.device("cuda", index) for index in range(128))
 # The backends whose device context Dynamo can trace. ROCm's GPUs are "cuda" too.
@@ -106,7 +107,7 @@ def _wrap(function: Callable[..., Any], names: tuple[str, ...]) -> Callable[...,
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         context = context_for(args, kwargs, names)
         if context is None:
-            return function(*args, **kwargs)
+            return function(*args, **kwargs) if kwargs else function(*args)
         with context:
             return function(*args, **kwargs)
 
@@ -135,6 +136,17 @@ def _context_for_call(
 ) -> _Switch | None:
     if _is_tracing():
         return _context_for_traced_call(_in_order(args, kwargs, names))
+    # The usual call begins with a tensor, or a list of them, whose GPU is current.
+    first: Any = args[0] if args else kwargs.get(names[0]) if names else None
+    if type(first) in _SEQUENCES and first:
+        first = first[0]
+    if (
+        type(first) in _TENSORS
+        and first.is_cuda
+        and _cuda._initialized
+        and first.get_device() == _C._cuda_getDevice()
+    ):
+        return None
     found = _first_gpu_tensor(args)
     if found is None and kwargs:
         found = _first_gpu_tensor(map(kwargs.get, names))
