@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -100,3 +101,15 @@ def test_a_custom_operators_launch_is_judged(x):
 
     with pytest.raises(DeviceSafetyError):
         double(x[0])
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.jacrev])
+def test_a_transforms_results_are_on_their_device(d, x, transform):
+    assert transform(lambda x: (x.exp() * x).sum())(x).device == d.other
+    assert torch.func.grad_and_value(lambda x: x.exp().sum())(x)[1].device == d.other
+
+
+def test_so_is_a_tangent(d, x):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x.clone()).exp()
+        assert forward_ad.unpack_dual(dual).tangent.device == d.other

@@ -36,6 +36,7 @@ _no_function_modes, _function_modes = hooks.NO_FUNCTION_MODES.value, hooks.FUNCT
 _dispatch_modes, _dispatch_mode = hooks.DISPATCH_MODE_COUNT.value, hooks.DISPATCH_MODE_AT.value
 _push, _pop = hooks.PUSH_DISPATCH_MODE.value, hooks.POP_DISPATCH_MODE.value
 _saved_tensor_hooks = hooks.TOP_SAVED_TENSOR_HOOKS.value
+_is_transforming = hooks.IS_TRANSFORMING.value
 
 
 def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -47,6 +48,7 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         or not hasattr(_dispatch_mode(0), "only_places_results")
         or _function_modes()
         or _saved_tensor_hooks(True)
+        or _is_transforming()  # functorch's wrappers hide the tensors that carry the labels
     ):
         return DECLINED
     mode = _pop(None)
