@@ -69,6 +69,7 @@ def time_decorator(x):
 
     values = {"x": x, "host": torch.zeros(1), "layer": torch.nn.Identity()}
     calls = ["x", "x, x, x, 1", "layer, x", "None, 1, host, x", "[x, x]", "a=x, b=1", "host, 1"]
+    calls += ["layer, b=x", "a=1, b=None, c=x"]
     best = fastest(
         {
             (call, f): (f"f({call})", {"f": f, **values})

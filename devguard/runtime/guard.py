@@ -147,7 +147,7 @@ def _context_for_call(
         and first.get_device() == _C._cuda_getDevice()
     ):
         return None
-    found = _first_gpu_tensor(args)
+    found = _first_gpu_tensor(args) if args else None
     if found is None and kwargs:
         found = _first_gpu_tensor(map(kwargs.get, names))
         if found is None:
@@ -192,6 +192,8 @@ def _first_gpu_tensor(values: Iterable[Any], nested: bool = False) -> Any:
                 found = _first_gpu_tensor(items, nested=True)
                 if found is not None:
                     return found
+        elif type(kind) is type:  # Tensor has a metaclass, which slows `issubclass`
+            continue
         elif issubclass(kind, _Tensor) and (found := _gpu_of(value)):
             return found
     return None

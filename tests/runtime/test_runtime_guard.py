@@ -153,6 +153,7 @@ def test_guarded_passes_over_what_is_on_no_gpu(gpus):
 def test_guarded_looks_one_level_into_lists_and_tuples(gpus):
     for items in ([gpus.far], (None, torch.empty(1), gpus.far), Pair(1, gpus.far)):
         assert where(items, gpus.near) == where(extra=items) == gpus.other.index
+    assert where([gpus.near, gpus.far]) == where([gpus.near], gpus.far) == gpus.current.index
     assert where([[gpus.far]]) == where({"x": gpus.far}) == gpus.current.index
 
 
