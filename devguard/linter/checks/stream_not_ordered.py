@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from devguard.linter.checks.claims import Claim, Trigger, finding
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.conditions import identity
+from devguard.linter.devices.model import ON_DEFAULT_STREAM, Ambient, Need
 from devguard.linter.devices.placement import Spot
 from devguard.linter.semantic.values import Frame
 from devguard.linter.syntax.terms import Attr, Call, Term, bare, last_name, spelling
@@ -16,24 +17,39 @@ TRIGGERS = (
 
 
 def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
-    waits, records = (_calls(frame, word) for word in ("wait_stream", "record_stream"))
-    for side, call in waits:
-        awaited = {_kinds(analysis, c, frame) for s, c in waits if _is_same(s, side, frame)}
-        entered = {s.current.stream for s in analysis.flow.before(call, frame)}
-        is_side = "current" not in {each.kind for each in analysis.flow.streams.of(side, frame)}
-        is_default = _kinds(analysis, call, frame) == {"default"}
-        contexts = (bare(each.context) for each in frame.scope.withs)
-        chosen = (t for each in contexts if isinstance(each, Call) for t in each.arguments)
-        is_default &= not any(_is_same(each, call.arguments[0], frame) for each in chosen)
-        if is_default and is_side and frozenset(["current"]) not in awaited and entered == {None}:
+    for side, call in _calls(frame, "wait_stream"):
+        if _waits_only_for_default(analysis, side, call, frame) and not _blocks_on(side, frame):
             message = "waits for the default stream, but the caller's work is on the current one"
-            yield _claim(frame, call, message, "wait for `torch.cuda.current_stream(device)`")
+            claim = _claim(frame, call, message, "wait for `torch.cuda.current_stream(device)`")
+            yield claim._replace(needs=(Need(ON_DEFAULT_STREAM, Ambient(frame.definition.id)),))
+    records = _calls(frame, "record_stream")
     for tensor, call in records:
         is_only = sum(_is_same(other, tensor, frame) for other, _ in records) == 1
         spots = analysis.nearby.tensor(tensor, frame) if is_only else ()
         if spots and all(_is_made_on(analysis, each, tensor, call, frame) for each in spots):
             message = "is given the stream that the tensor was made on, so it protects nothing"
             yield _claim(frame, call, message, "give it the stream that uses the tensor next")
+
+
+def _waits_only_for_default(analysis: Analysis, side: Term, call: Call, frame: Frame) -> bool:
+    """And the function has entered no stream here, nor put work of its own on the default one."""
+    waits = _calls(frame, "wait_stream")
+    awaited = {_kinds(analysis, c, frame) for s, c in waits if _is_same(s, side, frame)}
+    contexts = (bare(each.context) for each in frame.scope.withs)
+    chosen = (t for each in contexts if isinstance(each, Call) for t in each.arguments)
+    return (
+        _kinds(analysis, call, frame) == {"default"}
+        and frozenset(["current"]) not in awaited
+        and "current" not in {each.kind for each in analysis.flow.streams.of(side, frame)}
+        and {each.current.stream for each in analysis.flow.before(call, frame)} == {None}
+        and not any(_is_same(each, call.arguments[0], frame) for each in chosen)
+    )
+
+
+def _blocks_on(side: Term, frame: Frame) -> bool:
+    """Its work then overlaps none of this thread's. It runs beside, and waits for, another's."""
+    methods = (each.func for each in frame.scope.calls if isinstance(each.func, Attr))
+    return any(m.name == "synchronize" and _is_same(m.base, side, frame) for m in methods)
 
 
 def _calls(frame: Frame, method: str) -> list[tuple[Term, Call]]:

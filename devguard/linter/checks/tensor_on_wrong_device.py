@@ -21,7 +21,7 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
             if spots and all(isinstance(spot.device, Of) for spot in spots)
         )
         spots = dict.fromkeys(spot for each in arguments for spot in each) if given else {}
-        for device, made, _ in spots:
+        for device, made, *_ in spots:
             if not made or made.frame is not frame or is_given(device) or device == HOST:
                 continue
             assert isinstance(made.term, Call)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from devguard.linter.checks.claims import Claim, Trigger, finding
+from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.model import CURRENT, Ambient, Devices, Fixed, Need, Of
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.semantic.values import Frame, Written
-from devguard.linter.syntax.terms import NONE, Attr, Call, spelling
+from devguard.linter.syntax.terms import NONE, Attr, Call, Op, Term, bare, spelling
 
 _VERBS = {
     "device-queries": "describes",
@@ -24,8 +25,7 @@ TRIGGERS = (
 
 def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
     for call in frame.scope.calls if frame.scope.kind == "def" else ():
-        # A project's own `get_device_capability` may choose its device in any way.
-        names = [n for n in analysis.called(call, frame, *_VERBS) if n[0] != "?" or "._" in n]
+        names = [n for n in analysis.called(call, frame, *_VERBS) if _is_known(analysis, n)]
         for role in _VERBS.keys() & frozenset().union(*map(analysis.frameworks.roles, names)):
             wanted = _wanted(analysis, frame, call, role)
             for device in _acted_on(analysis, frame, call, role) if wanted else ():
@@ -33,6 +33,13 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
                     isinstance(device, Fixed) and device.number >= 0
                 ):
                     yield _claim(frame, call, role, Need(frozenset([wanted]), device))
+
+
+def _is_known(analysis: Analysis, name: str) -> bool:
+    """Another library's `get_device_capability` may choose its device in any way."""
+    *owners, word = name.split(".")
+    known = analysis.frameworks.packages | analysis.frameworks.backends
+    return word.startswith("_") or not known.isdisjoint(owners)
 
 
 def _wanted(analysis: Analysis, frame: Frame, call: Call, role: str) -> Devices:
@@ -56,11 +63,22 @@ def _acted_on(analysis: Analysis, frame: Frame, call: Call, role: str) -> Device
     named: Devices = frozenset([CURRENT])
     if role in ("device-queries", "device-waits") and call.arguments:
         named = devices_of(analysis.flow.placement.device(call.arguments[0], frame))
+        if _is_worked_on(call.arguments[0], frame):
+            return frozenset()
     if len(named) > 1:  # such as a fallback for when no device is given
         return frozenset()
     if named == {CURRENT}:
         return frozenset(each.current.device for each in analysis.flow.at(call, frame))
     return named
+
+
+def _is_worked_on(device: Term, frame: Frame) -> bool:
+    """The function makes its own tensors on that very device, or holds the caller's to it."""
+    return isinstance(bare(device), Call) and any(
+        (isinstance(user, Call) and user.keywords.get("device") is term)
+        or (isinstance(user, Op) and user.name in ("Equal", "NotEqual"))
+        for user, term in evidence.direct_uses(bare(device), frame.scope)
+    )
 
 
 def _claim(frame: Frame, call: Call, role: str, need: Need) -> Claim:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
 
 from devguard.linter.devices import evidence
+from devguard.linter.devices.arguments import Arguments, parts
+from devguard.linter.devices.arguments import Launch as Launch
 from devguard.linter.devices.backends import CUDA, backends_of
 from devguard.linter.devices.conditions import LIVE, Conditions
 from devguard.linter.devices.flow import Flow
@@ -12,6 +13,7 @@ from devguard.linter.devices.launches import Launches, alternatives
 from devguard.linter.devices.model import (
     CURRENT,
     HOST,
+    THREAD,
     Ambient,
     Apart,
     Cause,
@@ -22,6 +24,7 @@ from devguard.linter.devices.model import (
     Of,
     is_given,
     is_met,
+    is_own,
     tensors_of,
 )
 from devguard.linter.devices.placement import NOWHERE, Placement, Spots, devices_of
@@ -29,7 +32,7 @@ from devguard.linter.devices.state import Current, Situation, State, joined
 from devguard.linter.devices.streams import Stream
 from devguard.linter.semantic.evaluator import Budget, Evaluator, Reach
 from devguard.linter.semantic.package import Package
-from devguard.linter.semantic.values import Frame, Written, name_of
+from devguard.linter.semantic.values import Frame, Written, constant, name_of
 from devguard.linter.syntax.terms import (
     Attr,
     Call,
@@ -44,12 +47,6 @@ from devguard.linter.syntax.terms import (
 )
 
 Hints = Mapping[tuple[int, int], Launcher]  # by unit and by the end of the call
-
-
-class Launch(NamedTuple):
-    call: Call
-    frame: Frame
-    launcher: Launcher
 
 
 class Analysis:
@@ -75,6 +72,10 @@ class Analysis:
     def nearby(self) -> Placement:
         return Placement(Evaluator(self.package, self.budget, reach=Reach.LOCAL), self.flow.current)
 
+    @cached_property
+    def _passed(self) -> Arguments:
+        return Arguments(self.finder, self.nearby)
+
     def launches(self, frame: Frame) -> list[Launch]:
         """Those that are written in the frame's own scope, forwarded ones too."""
         if frame not in self._launches:
@@ -94,7 +95,7 @@ class Analysis:
     def state(self, launch: Launch) -> State:
         call, frame, launcher = launch
         if launcher.is_deferred:
-            return (Situation(Current(Ambient(frame.definition.id._replace(name="<thread>")))),)
+            return (Situation(Current(Ambient(frame.definition.id._replace(name=THREAD)))),)
         state = self.flow.at(call, frame)
         if frame.is_general and not self.flow.is_still(frame):
             state = self._on_each_backend(call, frame) or state
@@ -145,14 +146,14 @@ class Analysis:
 
     def places(self, arguments: list[Written]) -> list[Spots]:
         """Other functions are read only if no tensor of the caller's settles the matter."""
-        found = [self.nearby.tensor(*each) for each in arguments]
+        found = [self._or_made_by_method(self.nearby.tensor(*each), each) for each in arguments]
         is_settled = any(
             each and all(s.is_sure and type(s.device) is Of for s in each) for each in found
         )
 
         def is_doubtful(spots: Spots) -> bool:
-            is_own = [not is_given(each.device) for each in spots if each.device != HOST]
-            is_mixed = any(is_own) and len(devices_of(spots)) > 1
+            is_made = [not is_given(each.device) for each in spots if each.device != HOST]
+            is_mixed = any(is_made) and len(devices_of(spots)) > 1
             return is_mixed or not (is_settled or all(each.is_sure for each in spots))
 
         return [
@@ -160,11 +161,18 @@ class Analysis:
             for each, spots in zip(arguments, found, strict=True)
         ]
 
+    def _or_made_by_method(self, spots: Spots, argument: Written) -> Spots:
+        """`self.inputs()` is on the object's device, unless the method makes it afresh."""
+        if not any(each.is_from_method for each in spots):
+            return spots
+        read = self.in_file.tensor(*argument)
+        return read if is_own(devices_of(read)) else spots
+
     def whole(self, arguments: list[Written]) -> list[Devices]:
         """Where each argument is. The items of one collection share a device."""
-        parts = [[Written(t, each.frame) for t in _spread(each.term)] for each in arguments]
-        places = iter(self.places([part for each in parts for part in each]))
-        found = [[devices_of(next(places)) for _ in each] for each in parts]
+        items = [[Written(t, each.frame) for t in parts([each.term])] for each in arguments]
+        places = iter(self.places([item for each in items for item in each]))
+        found = [[devices_of(next(places)) for _ in each] for each in items]
         given = [[d for d in each if d and all(type(one) is Of for one in d)] for each in found]
         return [
             frozenset().union(*(sure[:1] or every))
@@ -174,50 +182,28 @@ class Analysis:
     def arguments(self, launch: Launch) -> list[Spots]:
         """Where each of the launch's arguments is. One that holds several counts as several."""
         if launch not in self._arguments:
-            call, frame, _ = launch
-            terms = _parts(call.arguments)
-            found = self.places([Written(each, frame) for each in terms])
+            terms = self._passed.data(launch)
+            found = self.places([Written(each, launch.frame) for each in terms])
             if any(not is_given(spot.device) for spots in found for spot in spots):
-                scalars = {*self._scalars(launch), self.stream_argument(launch)}
+                scalars = {*self._passed.scalars(launch), self.stream_argument(launch)}
                 found = [NOWHERE if t in scalars else s for t, s in zip(terms, found, strict=True)]
             self._arguments[launch] = [
                 frozenset(s for s in each if s.device != CURRENT) for each in found
             ]
         return self._arguments[launch]
 
-    def _scalars(self, launch: Launch) -> set[Term]:
-        """The arguments that the kernel's own body shows to be no tensors."""
-        call, scope = launch.call, launch.frame.scope
-        position = self.frameworks.look_up("kernel-argument", launch.launcher.maker)
-        found = set(_parts(call.args[: position + 1 if position else 0]))
-        if not launch.launcher.is_on_grid:
-            # With no body to read, a parameter is taken for an option unless it is seen to be a
-            # tensor. One that is passed just as it is, by position, may still be one.
-            for term in _parts(call.arguments):
-                spots = self.nearby.tensor(term, launch.frame)
-                roots = {s.device.root for s in spots if isinstance(s.device, Of) and not s.made}
-                params = [
-                    p
-                    for p in scope.params[bool(launch.frame.definition.owner) :]
-                    if p.name in roots
-                ]
-                is_plain = isinstance(bare(term), Param) and term not in call.keywords.values()
-                if (
-                    params
-                    and not is_plain
-                    and not any(evidence.is_tensor(p, scope) for p in params)
-                ):
-                    found.add(term)
-        for body in (
-            self.finder.bodies(call.func, launch.frame) if launch.launcher.is_on_grid else ()
-        ):
-            given = {p.name: t for p, t in zip(body.params, _until_star(call.args), strict=False)}
-            given |= call.keywords
-            found |= {given[p.name] for p in evidence.scalars_of_kernel(body) if p.name in given}
-        return found
-
     def tensors(self, launch: Launch) -> frozenset[Devices]:
-        return tensors_of([devices_of(each) for each in self.arguments(launch)])
+        found = self.arguments(launch)
+        if not any(found) and not launch.launcher.is_on_grid and self._is_all_constant(launch):
+            return frozenset([frozenset([HOST])])
+        found = found if any(found) else self.places([*self._passed.supplied(launch)])
+        return tensors_of([devices_of(each) - {CURRENT} for each in found])
+
+    def _is_all_constant(self, launch: Launch) -> bool:
+        """Any other number may be an address."""
+        data = [t for t in self._passed.data(launch) if t is not self.stream_argument(launch)]
+        values = [self.evaluator.values(term, launch.frame) for term in data]
+        return all(each and all(map(constant, each)) for each in values)
 
     def needs(self, launch: Launch) -> list[Need]:
         """One for each situation that the launch may run in, met or not."""
@@ -235,8 +221,8 @@ class Analysis:
         """It needs a tensor for that. A pointer has no device."""
         if not launch.launcher.switches:
             return False
-        words, parts = self.frameworks.words("pointers"), map(bare, _parts(launch.call.arguments))
-        pointers = [isinstance(each, Call) and last_name(each.func) in words for each in parts]
+        words, given = self.frameworks.words("pointers"), map(bare, self._passed.data(launch))
+        pointers = [isinstance(each, Call) and last_name(each.func) in words for each in given]
         others = zip(pointers, self.arguments(launch), strict=True)
         has_tensor = any(spots for is_pointer, spots in others if not is_pointer)
         return has_tensor or not any(pointers)
@@ -252,6 +238,12 @@ class Analysis:
         if word in words or is_alias:
             names += map(name_of, self.evaluator.values(call.func, frame))
         return [name for name in names if not self.frameworks.roles(name).isdisjoint(roles)]
+
+    def starts_thread(self, site: Term | None, frame: Frame) -> bool:
+        if not isinstance(site, Call):
+            return False
+        is_submitted = "pool-methods" in self.frameworks.roles(last_name(site.func))
+        return is_submitted or bool(self.called(site, frame, "thread-starters"))
 
     def given(self, frame: Frame) -> Devices:
         """The device of the first parameter that is seen to be a tensor or a device, if one is."""
@@ -317,8 +309,8 @@ class Analysis:
             return next(iter(key.items[index:]), None)
         position = self.frameworks.look_up("stream-argument", maker)
         if position == "any":
-            parts = _parts(call.arguments)
-            return next((each for each in parts if self._is_stream(each, launch.frame)), None)
+            given = parts(call.arguments)
+            return next((each for each in given if self._is_stream(each, launch.frame)), None)
         if position is None or not -len(call.arguments) <= position < len(call.args):
             return None
         passed = call.args[:position] if position >= 0 else call.arguments[position:]
@@ -339,16 +331,3 @@ class Analysis:
 def _first_name(frame: Frame) -> str:
     home = frame if frame.definition.owner else frame.closure
     return home.scope.params[0].name if home and home.scope.params else "super"
-
-
-def _parts(terms: list[Term]) -> list[Term]:
-    return [part for each in terms for part in _spread(each)]
-
-
-def _spread(term: Term) -> list[Term]:
-    inner = bare(next(iter(term.parts()))) if is_starred(term) else bare(term)
-    return _parts([*inner.items]) if isinstance(inner, Items) else [term]
-
-
-def _until_star(args: list[Term]) -> list[Term]:
-    return args[: next((n for n, each in enumerate(args) if is_starred(each)), len(args))]

@@ -34,8 +34,9 @@ def edges(
         if frame.closure and not frame.closure.definition.is_module:
             yield Edge(definition.module.path, 0, entry="runs when its class is made")
         else:
-            yield Edge(definition.module.path, 0, entry="runs on import")
+            yield Edge(definition.module.path, 0, entry="runs on import", is_start=True)
         return
+    use = None
     for use in _recursion_last(Follower(analysis.evaluator, within).uses(frame), frame):
         if isinstance(use, Outlet):
             yield Edge(use.path, use.row, entry=use.why)
@@ -55,7 +56,7 @@ def edges(
                 seen.add(key)
                 yield from _above(analysis, called, root, within, (*wrapped, hop))
         elif use.kind == "entry":
-            yield edge
+            yield edge._replace(is_thread=analysis.starts_thread(site, use.frame))
         elif use.kind == "guard" and isinstance(site, Call) and not _takes_tensors(frame):
             yield edge._replace(entry=f"takes no tensor for `{spelling(site.func)}` to find")
         else:  # the device of its arguments is made current
@@ -66,6 +67,8 @@ def edges(
             hop = Hop(definition.id, ((*given, cause),), arguments, is_decorator=is_decorator)  # type: ignore[arg-type]
             is_engine = use.kind == "backward"
             yield edge._replace(hops=(hop,), entry=ENGINE if is_engine else "is wrapped by a guard")
+    if use is None and within is None and frame.is_general and not analysis.given(frame):
+        yield Edge(definition.module.path, 0, entry=UNCALLED, is_start=True)
 
 
 def _recursion_last(uses: Found, callee: Frame) -> Found:
@@ -92,7 +95,8 @@ def _from_call(analysis: Analysis, callee: Frame, use: Use, edge: Edge) -> Edge 
         return None
     if analysis.finder.is_device_code(frame):
         return None
-    states = [each.current[:2] for each in analysis.flow.at(site, frame)]
+    currents = [each.current for each in analysis.flow.at(site, frame)]
+    states = [each[:2] for each in currents]
     if decorator := _decorator_call(root, callee):
         written, *_, helper = _decorator(*decorator)
         states = [(d, c and c._replace(written=written, helper=helper)) for d, c in states]
@@ -102,6 +106,7 @@ def _from_call(analysis: Analysis, callee: Frame, use: Use, edge: Edge) -> Edge 
         _arguments(analysis, callee, inner, call, frame),
         analysis.apart(root) if any(isinstance(d, Of) for d, _ in states) else frozenset(),
         decorator is not None,
+        any(each.stream for each in currents),
     )
     files = {path for each in frame.chain() for path in analysis.helper_files(each)}
     files.add(frame.definition.module.path)

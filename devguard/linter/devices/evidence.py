@@ -27,7 +27,7 @@ SIZES = frozenset(
         *("shape", "size", "stride", "numel", "nelement", "ndim", "dim", "dtype", "itemsize"),
         *("element_size", "nbytes", "item", "tolist", "requires_grad", "layout", "storage_offset"),
         *("is_contiguous", "is_floating_point", "is_cuda", "is_cpu", "is_xpu", "is_pinned"),
-        *("equal", "allclose", "is_tensor"),
+        *("equal", "allclose", "is_tensor", "bit_length"),
     )
 )
 NEW = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
@@ -35,7 +35,9 @@ _OF_TENSORS = SIZES - {"equal", "size", "dim", "item", "layout", "dtype", "items
     *("contiguous", "data_ptr", "get_device", "view", "reshape", "unsqueeze", "permute"),
     *(*NEW, "transpose", "flatten", "clone"),
 }
-_NUMBER_TYPES = frozenset(("int", "float", "bool", "str", "dtype", "constexpr", "SymInt", "Size"))
+_NUMBER_TYPES = frozenset(
+    ("int", "float", "bool", "str", "dtype", "SymInt", "Size", "constexpr", "Constexpr", "Constant")
+)
 _WRAPPING_TYPES = frozenset(("Optional", "Union", "torch", "tuple", "Tuple", "list", "List", "tl"))
 _TAKE_SIZES = frozenset(
     (
@@ -119,12 +121,16 @@ def is_number(param: Param, scope: Scope) -> bool:
     return any(_counts(user, term, scope, 3) for user, term in uses)
 
 
-def parametrised(scope: Scope) -> set[str]:
-    """The parameters for which pytest is given a table of plain values."""
-    marks = [each.func for each in scope.decorators if isinstance(each.func, Call)]
-    named = [t for m in marks if last_name(m.func) == "parametrize" for t in walk(*m.args[:1])]
-    texts = (str(each.value) for each in named if isinstance(each, Const))
-    return {name for text in texts for name in text.replace(",", " ").split()}
+def parametrised(scope: Scope) -> dict[str, Term]:
+    """The parameters for which pytest is given a table of plain values, each with any of them."""
+    found = dict[str, Term]()
+    for mark in (each.func for each in scope.decorators if isinstance(each.func, Call)):
+        if last_name(mark.func) == "parametrize" and mark.arguments[1:]:
+            texts = (str(t.value) for t in walk(mark.arguments[0]) if isinstance(t, Const))
+            names = [name for text in texts for name in text.replace(",", " ").split()]
+            row = Op(terms.ITEM, (mark.arguments[1],))
+            found |= {n: Index(row, Const(at)) if names[1:] else row for at, n in enumerate(names)}
+    return found
 
 
 def _counts(user: Term, term: Term, scope: Scope, depth: int) -> bool:

@@ -32,6 +32,8 @@ Devices = frozenset[Device]
 HOST = Fixed(-1)
 FIRST_CAPTURE = Fixed(-2)  # `torch.cuda.graph` keeps one stream for the whole process
 CURRENT = Fixed(-3)  # "cuda" without an index, until something is made on it
+# In place of a need's tensors: the caller's work must be on the default stream.
+ON_DEFAULT_STREAM = frozenset([frozenset([Fixed(-4)])])
 ELSEWHERE = Unknown("it comes from code that is not read")
 OVER_BUDGET = Unknown("the analysis ran out of budget")
 
@@ -84,6 +86,11 @@ def is_given(device: Device) -> bool:
     return isinstance(device, Of | Unknown)
 
 
+def is_own(devices: Devices) -> bool:
+    """Whether it is on a GPU that the code itself has picked."""
+    return bool(devices - {HOST, CURRENT}) and not any(map(is_given, devices))
+
+
 def _is_optional(device: Device) -> bool:
     return isinstance(device, Of) and device.is_optional
 
@@ -122,12 +129,15 @@ class Hop(NamedTuple):
     arguments: dict[str, Devices]  # by parameter; one that is missing is not known
     apart: Apart = frozenset()
     is_decorator: bool = False
+    may_enter_stream: bool = False
 
     def apply(self, need: Need) -> list[Need]:
         """What is left of the callee's need, for the caller to meet."""
+        if need.tensors == ON_DEFAULT_STREAM:
+            return [need._replace(cause=Cause("a stream")) if self.may_enter_stream else need]
         left = []
         for state, cause in self.states:
-            places = [frozenset().union(*(self._put(d, state) for d in t)) for t in need.tensors]
+            places = self._places(need, state)
             currents = self._put(need.current, state)
             if not currents:  # a number, or None
                 currents = frozenset([state if _is_optional(need.current) else ELSEWHERE])
@@ -137,6 +147,17 @@ class Hop(NamedTuple):
                 if not is_met(passed, self.apart):
                     left.append(passed)
         return left
+
+    def _places(self, need: Need, state: Device) -> list[Devices]:
+        """A tensor that the caller has made settles the matter, just as a guard on it would.
+
+        That goes for what the callee could not trace, and for nothing that the caller passes.
+        """
+        found = {t: frozenset().union(*(self._put(d, state) for d in t)) for t in need.tensors}
+        passed = (place for t, place in found.items() if all(type(d) is Of for d in t))
+        if not is_given(state) and any(map(is_own, passed)):
+            found.pop(frozenset([ELSEWHERE]), None)
+        return list(found.values())
 
     def _put(self, device: Device, state: Device) -> Devices:
         if isinstance(device, Of) and device.owner == self.callee:
@@ -157,13 +178,24 @@ class Edge(NamedTuple):
     caller: FunctionId | None = None
     entry: str = ""
     helper_files: frozenset[str] = frozenset()  # where its would-be guards are defined
+    is_start: bool = False  # of a script or a test, which is given no tensor and no device
+    is_thread: bool = False  # the function is where a new thread starts
 
     def apply(self, need: Need) -> list[Need]:
         needs = [need]
         for hop in self.hops:
             needs = [left for each in needs for left in hop.apply(each)]
-        return needs
+        return [each for each in needs if not self._meets(each)]
+
+    def _meets(self, need: Need) -> bool:
+        """A program starts on GPU 0 and on the default stream, and so does a thread."""
+        if need.tensors == ON_DEFAULT_STREAM:
+            return (self.is_thread or self.is_start) and not need.cause
+        is_untouched = isinstance(need.current, Ambient) and need.current.owner.name != THREAD
+        is_on_first = all(each <= {Fixed(0), need.current} for each in need.tensors)
+        return self.is_start and is_untouched and is_on_first
 
 
 ENGINE = "is run by the autograd engine"
+THREAD = "<thread>"  # the owner of a new thread's device
 UNCALLED = "has no caller in the package"

@@ -25,6 +25,7 @@ class Spot(NamedTuple):
     device: Device
     made: Written | None = None  # the call that put a tensor there
     is_sure: bool = True  # else it passed through a function of the project's that was not read
+    is_from_method: bool = False  # a method of the function's own object returned it
 
 
 Spots = frozenset[Spot]
@@ -106,6 +107,8 @@ class Placement:
         if isinstance(term, Param):
             if not is_device and evidence.is_number(bare_param(value), frame.scope):
                 return NOWHERE
+            if is_device and (case := evidence.parametrised(frame.scope).get(term.name)):
+                return self.device(case, frame.function.closure)
             is_optional = is_device and term.default is terms.NONE
             return frozenset([Spot(Of(frame.definition.id, term.name, is_optional))])
         if isinstance(term, Items):
@@ -170,7 +173,11 @@ class Placement:
             return default | _ELSEWHERE
         if self._is_unread(call, frame):
             return frozenset(s._replace(is_sure=False) for s in default or _ELSEWHERE)
-        return default or (_ELSEWHERE if is_device or not call.arguments else NOWHERE)
+        if base and frame.definition.owner and [terms.bare(base)] == frame.scope.params[:1]:
+            default = frozenset(s._replace(is_from_method=True) for s in default)
+        # With nothing to go by, it may hand out a tensor that it keeps. A framework keeps none.
+        may_keep = not call.arguments and name.partition(".")[0] not in self._frameworks.packages
+        return default or (_ELSEWHERE if is_device or may_keep else NOWHERE)
 
     def _is_unread(self, call: Call, frame: Frame) -> bool:
         callees = self.evaluator.values(call.func, frame) if self.evaluator.is_local else ()

@@ -41,7 +41,7 @@ class Ways:
     def is_decorated(self, function: FunctionId, need: Need) -> bool:
         """Whether the function's own decorators meet the need, on every way in."""
         return not any(
-            edge._replace(hops=tuple(h for h in edge.hops if h.is_decorator)).apply(need)
+            Edge("", 0, tuple(h for h in edge.hops if h.is_decorator)).apply(need)
             for edge in self.edges(function)
         )
 
