@@ -145,8 +145,9 @@ def _takes_tensors(frame: Frame) -> bool:
     )
     uses = evidence.direct_uses(scope.params[0], scope) if is_method and scope.params else ()
     has_device = any(isinstance(user, Attr) and user.name == "device" for user, _ in uses)
-    return has_device or any(
-        not evidence.is_number(p, scope) for p in scope.params[bool(is_method) :]
+    return has_device or not all(
+        evidence.is_number(each, scope) or evidence.is_closed(each, scope)
+        for each in scope.params[bool(is_method) :]
     )
 
 

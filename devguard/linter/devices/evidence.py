@@ -51,6 +51,7 @@ _TAKE_DEVICES = frozenset(
         *("get_device_properties", "get_device_capability", "Stream", "current_stream"),
     )
 )
+_CLOSED = frozenset(("dict", "Dict", "Mapping", "TensorDescriptor"))
 _ON_NUMBERS = ("range", "min", "max", "float", "int")
 _ARITHMETIC = frozenset(("Add", "Subtract", "Multiply", "Divide", "Power", "Minus"))
 _ON_INTEGERS = frozenset(("FloorDivide", "Modulo", "LeftShift", "RightShift", terms.SLICE))
@@ -119,6 +120,18 @@ def is_number(param: Param, scope: Scope) -> bool:
     if any(isinstance(user, Attr) for user, _ in uses):
         return False
     return any(_counts(user, term, scope, 3) for user, term in uses)
+
+
+def is_closed(param: Param, scope: Scope) -> bool:
+    """A mapping or a descriptor, into which `@guarded` does not look."""
+    return param.kind != "**" and (
+        not _CLOSED.isdisjoint(annotation_words(param))
+        or any(
+            (isinstance(user, Call) and term in user.spread)
+            or (isinstance(user, Index) and isinstance(getattr(user.key, "value", None), str))
+            for user, term in direct_uses(param, scope)
+        )
+    )
 
 
 def parametrised(scope: Scope) -> dict[str, Term]:

@@ -26,14 +26,12 @@ from devguard.linter.syntax.terms import (
     Name,
     Op,
     Param,
-    Scope,
     Statement,
     Term,
     bare,
     last_name,
 )
 
-_CLOSED = frozenset(("dict", "Dict", "Mapping", "TensorDescriptor"))
 _HOLDERS = {
     *("dict", "tuple", "list", "TensorDescriptor", "from_tensor", "reinterpret", "make_ptr"),
     *("from_dlpack", "fromDlpack", "to_dlpack", "asarray", "as_cuda_array"),
@@ -71,7 +69,9 @@ class Tensors:
     def comes_from(self, param: Param) -> bool:
         """Whether `@guarded` can find the launch's device in the argument, or in an item of it."""
         call, scope = self._launch.call, self._frame.scope
-        if param not in self._sources or _is_on_host(param, call.path) or _is_closed(param, scope):
+        if param not in self._sources or _is_on_host(param, call.path):
+            return False
+        if evidence.is_closed(param, scope):
             return False
         if self._signs(call.statement).proof(param):
             return True
@@ -190,18 +190,6 @@ def _is_on_host(term: Term, path: terms.Path) -> bool:
             if is_cpu and any(isinstance(t, Attr) and bare(t.base) is bare(term) for t in parts):
                 return True
     return False
-
-
-def _is_closed(param: Param, scope: Scope) -> bool:
-    """A mapping or a descriptor, into which `@guarded` does not look."""
-    return param.kind != "**" and (
-        not _CLOSED.isdisjoint(evidence.annotation_words(param))
-        or any(
-            (isinstance(user, Call) and term in user.spread)
-            or (isinstance(user, Index) and isinstance(getattr(user.key, "value", None), str))
-            for user, term in evidence.direct_uses(param, scope)
-        )
-    )
 
 
 def _same_device(term: Term) -> Iterator[Term]:

@@ -8,6 +8,7 @@ from devguard.linter.semantic import classes, names
 from devguard.linter.semantic.evaluator import KERNEL_MAKERS, Evaluator, decorates_class
 from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.references import Outlet, References, terms_named
+from devguard.linter.semantic.registries import dispatchers
 from devguard.linter.semantic.stores import LOOKUPS, puts
 from devguard.linter.semantic.values import (
     Class,
@@ -336,6 +337,10 @@ class Follower:
         evaluator = self._evaluator
         if decorates_class(call):
             yield from self.follow(call, frame, trail)
+            return
+        if dispatched := dispatchers(evaluator, call, frame):  # it runs where they are called
+            for each in (Written(call, frame), *dispatched):
+                yield from self.follow(*each, trail)
             return
         if put := next((p for p in puts(frame.scope) if p.site is call), None):
             yield from self._kept(put.holder, frame, trail._replace(is_held=True), call)
