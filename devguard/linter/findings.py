@@ -41,6 +41,9 @@ class Span(NamedTuple):
     cell: int = 0  # in a notebook, once it is reported; its rows then count from the cell's first
 
 
+Place = tuple[str, int]  # a file and one of its units
+
+
 class FunctionId(NamedTuple):
     """Holds only until the file changes."""
 

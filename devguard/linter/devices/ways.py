@@ -1,6 +1,7 @@
 """Searches upward from a need, for a way in on which nothing meets it."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from devguard.linter.devices.model import ENGINE, UNCALLED, Edge, Need
@@ -27,15 +28,10 @@ class Ways:
         self._sources: dict[FunctionId, bool] = {}
 
     def edges(self, function: FunctionId) -> Iterator[Edge]:
-        """A few at a time, since the first is often enough."""
-        done, limit = 0, 1
-        while True:
-            found = self._edges(function, limit)
-            yield from found[done:]
-            if len(found) < limit:
-                break
-            done, limit = limit, limit * 2
-        if not found:
+        edge = None
+        for edge in few_at_a_time(partial(self._edges, function)):
+            yield edge
+        if edge is None:
             yield Edge(function.path, 0, entry=UNCALLED)
 
     def is_decorated(self, function: FunctionId, need: Need) -> bool:
@@ -121,6 +117,17 @@ class Ways:
         """The edges at which the needs are met."""
         points = self.above(function, needs)
         return [edge for each, need in points for edge in self._all(each) if not edge.apply(need)]
+
+
+def few_at_a_time(first: Callable[[int], tuple[Edge, ...]]) -> Iterator[Edge]:
+    """Since one is often enough, and each is slow to find."""
+    done, limit = 0, 1
+    while True:
+        found = first(limit)
+        yield from found[done:]
+        if len(found) < limit:
+            return
+        done, limit = limit, limit * 2
 
 
 def is_backward(edge: Edge) -> bool:

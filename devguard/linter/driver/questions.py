@@ -10,8 +10,8 @@ from devguard.linter.devices.setters import ENTERING, SETTING, built_in, setters
 from devguard.linter.driver.judge import judge
 from devguard.linter.driver.records import Checked, Hints, Summary, Verdicts
 from devguard.linter.driver.summarise import Summariser
-from devguard.linter.findings import FunctionId
-from devguard.linter.semantic.below import Place, overrides, units_below
+from devguard.linter.findings import FunctionId, Place
+from devguard.linter.semantic.below import overrides, units_below
 from devguard.linter.semantic.memo import Search, touch
 from devguard.linter.semantic.references import paths_using
 from devguard.linter.semantic.values import open_frame
@@ -103,7 +103,7 @@ def checked(project: Project, strict: frozenset[str]) -> Checked:
 
 
 def edges(
-    project: Project, function: FunctionId, limit: int | None, within: frozenset[str] | None = None
+    project: Project, function: FunctionId, limit: int, within: frozenset[str] | None = None
 ) -> tuple[Edge, ...]:
     """The first so many. The search is kept, so that asking for more goes on from there."""
     if (function, within) not in project.searches:
@@ -146,7 +146,7 @@ def starts(project: Project, path: str) -> set[Place]:
     ]
     for name in queue:
         for user in map(package.module, sorted(package.paths_naming(name) - {path})):
-            for unit, offsets in user.mentions(name).items():
-                if any(search.may_be_entered(user.source, at) for at in offsets):
-                    found.add((user.path, unit))
+            source = user.source
+            entered = (at for at in source.occurrences(name) if search.may_be_entered(source, at))
+            found.update((user.path, unit) for unit in user.units_at(entered))
     return found

@@ -42,8 +42,8 @@ def _searched(record: Record, data: bytes, frameworks: Frameworks) -> Record:
         text = decode(data)
     except SourceError as undecodable:
         text, error = with_lf(data.replace(b"\0", b"")).decode("latin-1"), undecodable
-    imported, attributes = search.words_of(text)
-    known = imported | attributes
+    found = search.words_of(text)
+    known = set[str]().union(*found)
     may_launch = any(each.fires(text, frameworks, known) for each in _LAUNCHES)
     if error and may_launch:
         raise error
@@ -53,21 +53,22 @@ def _searched(record: Record, data: bytes, frameworks: Frameworks) -> Record:
         or search.SUPPRESSION in text
         or any(each.fires(text, frameworks, known) for each in triggers)
     )
-    words = " ".join(imported), " ".join(attributes)
+    imported, attributes, modules = map(" ".join, found)
     flags = is_triggered and not error, may_launch, GUARD_COPY in text
-    return Record(*record[:3], *words, *flags, _unread(data, text, frameworks))
+    unread = _unread(data, known, frameworks)
+    return Record(*record[:3], imported, attributes, modules, *flags, unread)
 
 
-def _unread(data: bytes, text: str, frameworks: Frameworks) -> tuple[str, ...]:
+def _unread(data: bytes, known: set[str], frameworks: Frameworks) -> tuple[str, ...]:
     titles = frameworks.tables["unread"]
-    words = [w for w in titles if f"import {w}" in text or f"from {w}" in text]
     module = Module("", lambda: data, frameworks)
     return tuple(
         titles[word]
-        for word in words
-        if any(
+        for word in titles
+        if word in known
+        and any(
             isinstance(term, Import) and term.module.partition(".")[0] == word
-            for unit in module.mentions(word)
+            for unit in module.mentions(word).keys() & module.mentions("import")
             for definition in module.definitions(unit)
             for term in definition.scope.users
         )

@@ -27,7 +27,7 @@ class Summariser:
         self._package, self._module = package, package.module(path)
         self._setters, self._is_reference = setters, is_reference
         record = self._record = package.records[path]
-        self._known = {*record.imported.split(), *record.attributes.split()}
+        self._known = {*f"{record.imported} {record.attributes} {record.modules}".split()}
         self._found: dict[Trigger, list[int]] = {}
 
     def _units(self, triggers: tuple[Trigger, ...]) -> set[int]:

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from devguard.linter.devices.model import Edge
-from devguard.linter.devices.ways import Point, closure
+from devguard.linter.devices.ways import Point, few_at_a_time
 from devguard.linter.driver.project import Project
 from devguard.linter.driver.records import Pending
-from devguard.linter.findings import FunctionId
-
-Place = tuple[str, int]  # a file and one of its units
+from devguard.linter.findings import FunctionId, Place
 
 
 class Through:
@@ -43,28 +41,27 @@ class Through:
         return not self._named.isdisjoint(launch.helper_files) or any(self.open_edges(launch))
 
     def open_edges(self, launch: Pending) -> Iterator[Edge]:
-        """Those of the launch's open ways that are in a named file, or rest on a guard of one."""
-        starts = [(launch.function, need) for need in launch.needs or ()]
-        return (
-            edge
-            for function, need in closure(starts, self._up)
-            for edge in self._edges(function)
-            if self._is_named(edge) and self._ways.is_open(edge, need)
-        )
+        """Those of the launch's open ways that are in a named file, or rest on a guard of one.
+
+        The nearest come first, and callers are read only as they are needed.
+        """
+        queue: list[Point] = [(launch.function, need) for need in launch.needs or ()]
+        seen = set(queue)
+        for function, need in queue:
+            for edge in self._edges(function):
+                if self._is_named(edge) and self._ways.is_open(edge, need):
+                    yield edge
+                for point in ((edge.caller, left) for left in edge.apply(need) if edge.caller):
+                    if point not in seen:
+                        seen.add(point)
+                        queue.append(point)
 
     def _is_named(self, edge: Edge) -> bool:
         return edge.path in self._named or not self._named.isdisjoint(edge.helper_files)
 
-    def _edges(self, function: FunctionId) -> tuple[Edge, ...]:
+    def _edges(self, function: FunctionId) -> Iterator[Edge]:
         if not self.is_below(function):
-            return ()
+            return iter(())
         files = (each for each in self._files_above[function[:2]] if each in self._project.records)
         within = frozenset({*files, function.path})
-        found: tuple[Edge, ...] = self._project.ask("edges", function, None, within)
-        return found
-
-    def _up(self, point: Point) -> list[Point]:
-        edges = [edge for edge in self._edges(point[0]) if edge.caller]
-        return [
-            (edge.caller, left) for edge in edges if edge.caller for left in edge.apply(point[1])
-        ]
+        return few_at_a_time(lambda limit: self._project.ask("edges", function, limit, within))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from devguard.linter.findings import Place
 from devguard.linter.semantic.evaluator import Budget, Evaluator
 from devguard.linter.semantic.modules import Definition, Module
 from devguard.linter.semantic.package import Package
@@ -27,7 +28,6 @@ from devguard.linter.syntax.terms import (
     walk,
 )
 
-Place = tuple[str, int]  # a file and one of its units
 _UNNAMED = ("__call__", "forward", "backward", "__enter__")
 
 

@@ -20,6 +20,7 @@ class Record(NamedTuple):
     size: int = 0
     imported: str = ""  # the words of its imports, joined by spaces, with "*" for a star import
     attributes: str = ""  # the words that follow a dot
+    modules: str = ""  # the words between `from` and `import`
     is_triggered: bool = False  # some rule may have work here
     may_launch: bool = False
     is_guard_copy: bool = False  # it may be what `devguard vendor` wrote

@@ -36,8 +36,8 @@ class Search[Answer]:
     def __init__(self, rest: Iterator[Answer]) -> None:
         self._rest, self._found, self._inputs = rest, list[Answer](), set[str]()
 
-    def first(self, limit: int | None) -> tuple[Answer, ...]:
-        wanted = limit and max(limit - len(self._found), 0)
+    def first(self, limit: int) -> tuple[Answer, ...]:
+        wanted = max(limit - len(self._found), 0)
         more, inputs = with_inputs(lambda: [*islice(self._rest, wanted)])
         self._found += more
         self._inputs.update(inputs)

@@ -345,9 +345,12 @@ class Follower:
         if put := next((p for p in puts(frame.scope) if p.site is call), None):
             yield from self._kept(put.holder, frame, trail._replace(is_held=True), call)
             return
+        entered = set[bool]()  # `_into` follows all the callees at once
         for callee in evaluator.typed(call.func, frame):
-            if isinstance(callee, Class) or evaluator.as_functions(callee):
-                yield from self._into(term, call, frame, trail, isinstance(callee, Class))
+            if (is_class := isinstance(callee, Class)) or evaluator.as_functions(callee):
+                if is_class not in entered:
+                    entered.add(is_class)
+                    yield from self._into(term, call, frame, trail, is_class)
             elif not (isinstance(callee, Written) and isinstance(callee.term, terms.Const)):
                 roles = evaluator.frameworks.roles(evaluator.called_name(callee, call))
                 yield from self._given_away(term, call, frame, trail, roles)

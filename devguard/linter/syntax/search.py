@@ -8,7 +8,7 @@ from devguard.linter.syntax.source import WORD, Source
 SUPPRESSION = "devguard"
 _GAP = r"(?:[\s\\]|#[^\n]*\n)*"
 _ATTRIBUTE = re.compile(r"\.[\s\\]*(\w+)")
-_IMPORTED = re.compile(r"import\b(?:[ \t\\\n]*\((?:[^)#]+|#.*\n)*|(?:.*\\\n)*.*)")
+_IMPORTED = re.compile(r"(import\b(?:[ \t\\\n]*\((?:[^)#]+|#.*\n)*|(?:.*\\\n)*.*))")
 _INDEXED_CALL = re.compile(rf"\](?<![\"']\])(?=[\s\\#()]){_GAP}(?:\){_GAP})*\(")
 _STORE = re.compile(r"(?:\]|\.\s*\w+[ \t]*(?::[^=\n]*)?)[ \t)]*=(?!=)")
 # Apart, since a pattern that starts with a literal is searched for many times faster.
@@ -21,10 +21,17 @@ _HEADERS = ("if", "elif", "else", "try", "except", "for", "while", "with", "case
 _PUNCTUATION = re.compile(r"[()\n]|=(?<![=!<>]=)(?!=)")
 
 
-def words_of(text: str) -> tuple[set[str], set[str]]:
-    """What the text imports, and the attributes that it reads."""
-    clauses = " ".join(_IMPORTED.findall(text))
-    return {*WORD.findall(clauses), *"*" * ("*" in clauses)}, {*_ATTRIBUTE.findall(text)}
+def words_of(text: str) -> tuple[set[str], set[str], set[str]]:
+    """What the text imports, the attributes that it reads, and the modules that it imports from."""
+    parts, modules = _IMPORTED.split(text), set[str]()
+    for number in range(0, len(parts) - 1, 2):
+        code, _, path = parts[number].rpartition("from ")
+        if path.endswith(" ") and path[:-1].replace(".", "_").isidentifier():
+            parts[number] = code
+            modules.update(path[:-1].split("."))
+    clauses = " ".join(parts[1::2])
+    imported = {*WORD.findall(clauses), *"*" * ("*" in clauses)}
+    return imported, {*_ATTRIBUTE.findall("".join(parts))}, modules
 
 
 def indexed_calls(text: str) -> Iterator[int]:
