@@ -5,6 +5,8 @@ import os
 import pytest
 from linter_support import BARE, BARE_ROW, KERNEL
 
+from devguard.linter.driver.config import Configs
+from devguard.linter.driver.discovery import Files
 from devguard.linter.driver.workspace import Workspace
 
 HELPER = "import torch\n\ndef on(x):\n    return torch.cuda.device(x.device)\n"
@@ -70,6 +72,18 @@ def test_a_namespace_package_spans_its_folders(project):
     project.write({"space/low/kernels.py": BARE, "space/low/scope.py": HELPER})
     project.write({"space/high/api.py": caller})
     assert project.findings("space/low/kernels.py") == []
+
+
+def test_a_stray_import_does_not_join_unrelated_folders(tmp_path):
+    files = {"stray.py": "from . import a\n", "a/one.py": "", "b/two.py": "", "c/three.py": ""}
+    files["d/four.py"] = "\ufefffrom ..c import three\n"
+    for name, text in files.items():
+        (path := tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    (tmp_path / "pyproject.toml").touch()
+    found = Files(Configs({}))
+    joined = [each for each in "abcd" if found.package(str(tmp_path / "code" / each))[1]]
+    assert joined == ["a", "c", "d"]
 
 
 def test_import_cycles_and_symlink_loops_end(library):

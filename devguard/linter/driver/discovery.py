@@ -1,13 +1,10 @@
 """Finds the files to check, and the package that each belongs to."""
 
 import os
-import re
-from contextlib import suppress
-from glob import escape, iglob
-from itertools import islice
 
 from devguard.linter.driver.config import Configs
 from devguard.linter.driver.ignored import ignored_below
+from devguard.linter.driver.namespaces import Namespaces
 from devguard.linter.findings import Problem
 
 _TOOL_FOLDERS = {
@@ -16,7 +13,6 @@ _TOOL_FOLDERS = {
     *("__pycache__", "__pypackages__", "_build", "buck-out", "dist", "node_modules"),
     "site-packages",
 }
-_FILES_SAMPLED = 200
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 
 
@@ -34,7 +30,7 @@ class Files:
         self._configs = configs
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
         self._ignored: dict[str, frozenset[str]] = {}
-        self._namespaces: dict[str, bool] = {}
+        self._namespaces = Namespaces()
         self._tops: dict[str, str | None] = {}
 
     def named(self, paths: list[str]) -> list[str]:
@@ -107,17 +103,13 @@ class Files:
     def package(self, folder: str) -> tuple[str, bool]:
         """The folder whose files count together with this one's, and whether its subfolders do."""
         top = self.top(folder)
-        for candidate in ancestors(top or folder)[bool(top) : 4]:
+        line = ancestors(top or folder)[:4]
+        for inner, candidate in [*zip(["", *line], line, strict=False)][bool(top) :]:
             if _is_project(candidate) or not os.path.basename(candidate).isidentifier():
                 break
-            if self._is_namespace(candidate):
+            if self._namespaces.holds(candidate, os.path.basename(inner)):
                 top = candidate
         return top or folder, bool(top)
-
-    def _is_namespace(self, folder: str) -> bool:
-        if folder not in self._namespaces:
-            self._namespaces[folder] = _is_imported_as_package(folder)
-        return self._namespaces[folder]
 
     def roots(self, top: str, is_package: bool) -> list[str]:
         """Where absolute imports are looked for."""
@@ -153,21 +145,3 @@ def _is_python(entry: os.DirEntry[str]) -> bool:
 
 def _is_tool_folder(entry: os.DirEntry[str]) -> bool:
     return entry.name in _TOOL_FOLDERS and not _has_init(entry.path)
-
-
-def _is_imported_as_package(folder: str) -> bool:
-    """Whether code in a folder without `__init__.py` imports it, by name or relatively."""
-    name = re.escape(os.fsencode(os.path.basename(folder)))
-    for depth in range(1, 4):
-        imports = re.compile(rb"(?:from|import) +(?:%s\b|\.{%d}[\w ])" % (name, depth))
-        files = iglob(os.path.join(escape(folder), *["*"] * (depth - 1), "*.py"))
-        if any(_holds(imports, file) for file in islice(files, _FILES_SAMPLED)):
-            return True
-    return False
-
-
-def _holds(pattern: re.Pattern[bytes], path: str) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        head = file.read(8192)
-        return any(head.rfind(b"\n", 0, m.start()) + 1 == m.start() for m in pattern.finditer(head))
-    return False
