@@ -13,7 +13,8 @@ from devguard.linter.findings import Finding, Span
 from devguard.linter.frameworks import Frameworks
 from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.stores import Put, is_same_holder, without_keys
-from devguard.linter.semantic.uses import Follower, Use
+from devguard.linter.semantic.trails import Use
+from devguard.linter.semantic.uses import Follower
 from devguard.linter.semantic.values import Frame, Written, name_of, open_frame
 from devguard.linter.syntax import search
 from devguard.linter.syntax.outline import NO_CLASS, Unit

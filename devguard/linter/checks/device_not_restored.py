@@ -10,7 +10,8 @@ from devguard.linter.devices.flow import Run
 from devguard.linter.devices.model import Of, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.semantic import classes
-from devguard.linter.semantic.uses import Follower, Use
+from devguard.linter.semantic.trails import Use
+from devguard.linter.semantic.uses import Follower
 from devguard.linter.semantic.values import Derived, Frame, Instance, Written, name_of
 from devguard.linter.syntax.terms import Attr, Call, Param, Term, bare, last_name, spelling
 

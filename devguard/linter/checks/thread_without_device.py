@@ -10,7 +10,8 @@ from devguard.linter.devices.model import CURRENT, Ambient, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.findings import Finding, Span
 from devguard.linter.semantic import classes
-from devguard.linter.semantic.uses import CALL, Follower, Trail, Use
+from devguard.linter.semantic.trails import CALL, Trail, Use
+from devguard.linter.semantic.uses import Follower
 from devguard.linter.semantic.values import Frame, Written, open_frame
 from devguard.linter.syntax.terms import NONE, Attr, Call, last_name, spelling
 

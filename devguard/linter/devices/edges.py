@@ -17,7 +17,8 @@ from devguard.linter.devices.model import (
 )
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.semantic.references import Outlet
-from devguard.linter.semantic.uses import Follower, Found, Use
+from devguard.linter.semantic.trails import Found, Use
+from devguard.linter.semantic.uses import Follower
 from devguard.linter.semantic.values import Derived, External, Frame, Suspended, Written
 from devguard.linter.syntax.terms import Attr, Call, Items, Name, Param, With, spelling
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.model import Launcher
-from devguard.linter.semantic.uses import CALL, Follower, Trail, Use
+from devguard.linter.semantic.trails import CALL, Trail, Use
+from devguard.linter.semantic.uses import Follower
 from devguard.linter.semantic.values import Derived, Frame, maker_of, name_of
 from devguard.linter.syntax.terms import Attr, Call, Import, Index, Name, bare, last_name
 

@@ -9,7 +9,8 @@ from devguard.linter.devices.placement import devices_of
 from devguard.linter.fix.signs import Signs, may_be_missing
 from devguard.linter.fix.tensors import Tensor
 from devguard.linter.semantic.evaluator import bare_param
-from devguard.linter.semantic.uses import Follower, Found, Trail, Use
+from devguard.linter.semantic.trails import Found, Trail, Use
+from devguard.linter.semantic.uses import Follower
 from devguard.linter.semantic.values import OVER_BUDGET, Derived, Frame, Instance, Value, Written
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import Call, Const, Items, Param, Path, Term
