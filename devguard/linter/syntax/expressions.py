@@ -1,16 +1,13 @@
-"""Visits libcst's expressions, and gives a term for each.
-
-libcst's position metadata costs three times the parse. So the visitor goes through the tokens in
-the order of the text, and moves a cursor past each word, literal and bracket.
-"""
+"""Visits libcst's expressions, and gives a term for each."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import libcst as cst
 
 from devguard.linter.syntax import terms
+from devguard.linter.syntax.builder import Builder
+from devguard.linter.syntax.targets import Slot, Target, names_in, unpacked
 from devguard.linter.syntax.terms import (
     NONE,
     OPAQUE,
@@ -18,52 +15,23 @@ from devguard.linter.syntax.terms import (
     Call,
     Choice,
     Const,
-    Define,
     If,
     Index,
     Items,
     Jump,
     Local,
     Loop,
-    Name,
     Op,
     Param,
-    Scope,
-    Statement,
-    Step,
-    Store,
     Term,
     Test,
-    is_starred,
 )
-from devguard.linter.syntax.variables import Variables
 
 _CONSTANTS = {"None": NONE, "True": Const(True), "False": Const(False)}
 _COMPARISON_WORDS = {"In": ("in",), "NotIn": ("not", "in"), "Is": ("is",), "IsNot": ("is", "not")}
 
 
-class Slot(NamedTuple):
-    """An attribute or item that is assigned to. `key` is its name as a variable, if it has one."""
-
-    term: Term
-    key: str
-
-
-Target = str | Slot | list[Any] | tuple[Any]  # a list unpacks, and a 1-tuple is starred
-
-
-class Expressions:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.at = 0
-        self.scopes = [Scope("top", "", None, 0)]
-        self.now = Variables(self.scopes[0])
-        self.statement: Statement | None = None
-        self._nesting = 0
-
-    def skip(self, token: str) -> None:
-        self.at = self.text.index(token, self.at) + len(token)
-
+class Expressions(Builder):
     def read(self, node: Any) -> Term:
         if not node.lpar:
             return _VISITS[type(node)](self, node)
@@ -169,11 +137,6 @@ class Expressions:
             Call(func, args, keywords, spread, start, self.at, path, self.statement, is_nested)
         )
 
-    def add(self, call: Call) -> Call:
-        self.now.steps.append(call)
-        self.now.scope.calls.append(call)
-        return call
-
     def visit_UnaryOperation(self, node: cst.UnaryOperation) -> Term:
         name = type(node.operator).__name__
         if name == "Not":
@@ -196,18 +159,6 @@ class Expressions:
             links.append(Op(name, (left, right)))
             left = right
         return links[0] if len(links) == 1 else Op("And", tuple(links))
-
-    def _under(self, test: Test, read: Callable[[], Term]) -> tuple[Term, list[Step]]:
-        """Reads a part of an expression that runs only on a condition."""
-        now, steps = self.now, list[Step]()
-        outer = now.path, now.steps
-        # A long chain of conditions would make the paths quadratic. Dropping one is always safe.
-        now.path, now.steps = (*now.path, test) if self._nesting < 50 else now.path, steps
-        self._nesting += 1
-        term = read()
-        self._nesting -= 1
-        now.path, now.steps = outer
-        return term, steps
 
     def visit_BooleanOperation(self, node: cst.BooleanOperation) -> Term:
         name, left = type(node.operator).__name__, self.read(node.left)
@@ -235,11 +186,6 @@ class Expressions:
         self.assign(target, value, start)
         return value
 
-    def _suspend(self) -> None:
-        statement = self.statement
-        while statement:
-            statement.suspends, statement = True, statement.parent
-
     def visit_Await(self, node: cst.Await) -> Term:
         self.skip("await")
         self._suspend()
@@ -253,16 +199,6 @@ class Expressions:
         else:
             self._yield(self.read(node.value) if node.value else NONE)
         return OPAQUE
-
-    def _yield(self, value: Term) -> None:
-        self._suspend()
-        jump = Jump("yield", value, self.now.path)
-        self.now.steps.append(jump)
-        self.now.scope.yields.append(jump)
-
-    def dropped(self, term: Term) -> Term:
-        self.now.scope.others.append(term)
-        return term
 
     def _elements(self, node: Any, kind: str, brackets: str = "") -> Term:
         self.skip(brackets[:1])
@@ -300,7 +236,7 @@ class Expressions:
         while clause:
             clauses.append(clause)
             clause = clause.inner_for_in
-        own = {name: Local(name, OPAQUE, self.at) for c in clauses for name in _names(c.target)}
+        own = {name: Local(name, OPAQUE, self.at) for c in clauses for name in names_in(c.target)}
         hidden = {name: now.held[name] for name in own if name in now.held}
         now.held.update(own)
         wanted = Op("And")
@@ -315,7 +251,7 @@ class Expressions:
             now.held.update(hidden if each is clauses[0] else {})
             over = self.read(each.iter)
             now.held.update(own)
-            for name, value in _unpacked(target, self.dropped(Op(terms.ITEM, (over,)))):
+            for name, value in unpacked(target, self.dropped(Op(terms.ITEM, (over,)))):
                 if isinstance(name, str):
                     own[name].value = value
             for condition in each.ifs:
@@ -381,44 +317,6 @@ class Expressions:
                 found.append(Param(each.name.value, kind, default, annotation))
         return found
 
-    @contextmanager
-    def scope(self, kind: str, name: str, params: list[Param]) -> Iterator[Scope]:
-        outer = self.now, self.statement, self._nesting
-        scope = Scope(kind, name, self.now.scope, len(self.scopes), self.at, params=params)
-        scope.define, scope.captured = Define(scope), self.now.held.copy()
-        scope.bindings = {each.name: [each] for each in params}
-        self.scopes.append(scope)
-        self.now.scope.children.append(scope)
-        self.now, self.statement, self._nesting = Variables(scope), None, 0
-        self.now.held = {each.name: each for each in params}
-        yield scope
-        self.finish()
-        shared = self.now.shared | {n for n, how in scope.declared.items() if how == "nonlocal"}
-        self.now, self.statement, self._nesting = outer
-        self.now.shared |= shared
-
-    def finish(self) -> None:
-        now = self.now
-        if now.is_reached:
-            self.leave("return", NONE)
-        now.scope.end = self.at
-        # A function's own variables end with it.
-        is_kept = now.scope.stores or now.scope.kind in ("top", "class")
-        now.scope.final = now.merge(now.exits, 0, self.at) if now.exits and is_kept else {}
-
-    def leave(self, kind: str, value: Term) -> None:
-        now = self.now
-        jump = Jump(kind, value, now.path)
-        now.steps.append(jump)
-        if kind == "return":
-            now.scope.returns.append(jump)
-            now.exits += now.here()
-        elif value is not NONE:
-            self.dropped(value)
-        if now.loops and kind != "raise":
-            now.loops[-1][kind] += now.here()
-        now.is_reached = False
-
     def target(self, node: Any) -> Target:
         if isinstance(node, cst.StarredElement):
             return (self.target(node.value),)
@@ -442,42 +340,6 @@ class Expressions:
         for _ in node.rpar:
             self.skip(")")
         return found
-
-    def assign(self, target: Target, value: Term, start: int) -> None:
-        now = self.now
-        for slot, part in _unpacked(target, value):
-            if isinstance(slot, str):
-                if slot not in now.scope.declared:
-                    now.bind(slot, part, self.at)
-                    continue
-                slot = Slot(Name(slot), slot)
-            now.scope.stores.append(Store(slot.term, part, start, self.at, now.path))
-            if slot.key:
-                now.bind(slot.key, part, self.at, slot.term)
-
-
-def _names(node: Any) -> list[str]:
-    if isinstance(node, cst.Tuple | cst.List):
-        return [name for each in node.elements for name in _names(each.value)]
-    return [node.value] if isinstance(node, cst.Name) else []
-
-
-def _unpacked(target: Target, value: Term) -> Iterator[tuple[str | Slot, Term]]:
-    if isinstance(target, str | Slot):
-        yield target, value
-    elif isinstance(target, list):
-        is_exact = isinstance(value, Items) and len(value.items) == len(target)
-        is_past_star = False
-        for position, each in enumerate(target):
-            if type(each) is tuple:
-                is_past_star = True
-                yield from _unpacked(each[0], Items("list", [Op(terms.STAR, (value,))]))
-            elif is_past_star:
-                yield from _unpacked(each, Index(value, Const(position - len(target))))
-            elif is_exact and isinstance(value, Items) and not any(map(is_starred, value.items)):
-                yield from _unpacked(each, value.items[position])
-            else:
-                yield from _unpacked(each, Index(value, Const(position)))
 
 
 def visits(visitor: type) -> dict[type, Callable[[Any, Any], Any]]:

@@ -7,7 +7,8 @@ import libcst as cst
 
 from devguard.linter.errors import SourceError
 from devguard.linter.syntax import terms
-from devguard.linter.syntax.expressions import Expressions, Slot, visits
+from devguard.linter.syntax.expressions import Expressions, visits
+from devguard.linter.syntax.targets import Slot
 from devguard.linter.syntax.terms import (
     NONE,
     OPAQUE,
