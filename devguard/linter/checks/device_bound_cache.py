@@ -11,6 +11,7 @@ from devguard.linter.devices.bound import TENSOR, bound_values, tells_devices_ap
 from devguard.linter.devices.model import Ambient, Devices, Of, is_given
 from devguard.linter.findings import Finding, Span
 from devguard.linter.frameworks import Frameworks
+from devguard.linter.semantic.classes import class_of
 from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.stores import Put, is_same_holder, without_keys
 from devguard.linter.semantic.trails import Use
@@ -92,6 +93,8 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
         is_table = put.keys and last_name(put.holder) not in _MODULE_STATE
         if on_instance and (not is_table or frame.scope.name == "__init__"):
             continue
+        if _is_emptied_first(put, frame) or _is_optimisers_state(analysis, put, frame):
+            continue
         for what, devices in bound_values(analysis, put.value, frame):
             if on_instance and not _changes_between_calls(what, devices, frame):
                 continue
@@ -101,6 +104,24 @@ def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
                 yield _claim(frame, frame.definition.span(put.site), spelling(put.holder), what)
     if not frame.definition.owner or frame.definition.is_decorated("staticmethod", "classmethod"):
         yield from _memoised(analysis, frame)
+
+
+def _is_emptied_first(put: Put, frame: Frame) -> bool:
+    """Then no call sees what an earlier one stored."""
+    return any(
+        isinstance(call.func, Attr)
+        and call.func.name == "clear"
+        and is_same_holder(bare(call.func.base), put.holder)
+        and call.start < put.site.start
+        and not (call.path or call.is_nested)
+        for call in frame.scope.calls
+    )
+
+
+def _is_optimisers_state(analysis: Analysis, put: Put, frame: Frame) -> bool:
+    """`Optimizer.state` is keyed by the parameter."""
+    of = class_of(frame.function.closure) if last_name(put.holder) == "state" else None
+    return of is not None and analysis.evaluator.classes.inherits(of, "optimisers")
 
 
 def _changes_between_calls(what: str, devices: Devices, frame: Frame) -> bool:
