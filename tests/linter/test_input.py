@@ -175,3 +175,10 @@ def test_functions_with_many_branches_do_not_multiply_the_work(project, step):
     launch = "def run(x, node):\n    walk_0(node)[(1,)](x)\n"
     project.write({"ops.py": KERNEL + "".join(map(walker, range(8))) + launch})
     assert project.files() == ["ops.py"]
+
+
+def test_an_object_that_makes_another_of_its_class_is_followed_to_the_end(project):
+    step = "class Step:\n    def __init__(self, function):\n        self.function = function\n\n"
+    step += "    def copy(self):\n        return Step(self.function)\n\n_FIRST = Step(run)\n"
+    project.write({"a.py": f"{BARE}\n{step}"})
+    assert "way in: `run` (is kept in `self.function`)" in project.run("list").out

@@ -255,7 +255,7 @@ class Contexts:
             exits = self._method(closer, "__exit__", frame)
             return self._flow.run(exits, (after,)).returned if exits else (after,)
         if isinstance(closer, Written) and isinstance(closer.term, Call):  # a callback
-            return self._flow.after(closer.term, closer.frame, (after,)) or (after,)
+            return self._flow.calls.after(closer.term, closer.frame, (after,)) or (after,)
         assert before is not None
         if isinstance(closer, Suspended):
             start = Situation(before, kept, situation.facts)

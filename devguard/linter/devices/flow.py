@@ -1,44 +1,36 @@
 """The one pass over a function's steps, which gives each call the state that it may run in."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
-from itertools import islice
+from collections.abc import Callable
 from typing import NamedTuple
 
-from devguard.linter.devices.conditions import LIVE, NEVER, Conditions, identity
-from devguard.linter.devices.contexts import Contexts, subject
-from devguard.linter.devices.model import Ambient, Cause, Devices
-from devguard.linter.devices.placement import Placement, devices_of
-from devguard.linter.devices.state import Current, Saved, Situation, State, joined
+from devguard.linter.devices.branches import Branches, knowing
+from devguard.linter.devices.calls import Calls
+from devguard.linter.devices.conditions import LIVE, Conditions
+from devguard.linter.devices.contexts import Contexts
+from devguard.linter.devices.model import Ambient, Devices
+from devguard.linter.devices.placement import Placement
+from devguard.linter.devices.state import Current, Situation, State, joined
 from devguard.linter.devices.streams import Streams
 from devguard.linter.semantic.evaluator import Evaluator, Reach
-from devguard.linter.semantic.names import is_global
-from devguard.linter.semantic.values import Frame, Function, Suspended, Written, maker_of
+from devguard.linter.semantic.values import Frame, Function, Suspended, maker_of
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import (
-    Attr,
     Call,
-    Define,
     If,
     Jump,
     Loop,
     Name,
     Op,
-    Param,
     Step,
     Term,
     Try,
     With,
     bare,
-    last_name,
-    spelling,
 )
 
 # How a block may end: "next", "break", "continue", "exhaust", "raise", or a `return`.
 # A `yield` is listed too, with the state in which it is reached.
 Ends = dict[str | Jump, State]
-STACK_METHODS = ("enter_context", "enter_async_context", "callback", "close")
-_MAX_FACTS = 3
 _MAX_ROUNDS = 8
 
 
@@ -72,15 +64,14 @@ class Flow:
     def __init__(self, plain: Evaluator, setters: frozenset[str], backend: str) -> None:
         package, budget = plain.package, plain.budget
         self.plain, self.conditions = plain, Conditions(package, budget, backend, None)
-        self._assuming = cache(lambda facts: Conditions(package, budget, backend, dict(facts)))
         self.evaluator, self.backend = self.conditions.evaluator, backend
         placing = Evaluator(
             package, budget, self.conditions.choose_places, Reach.FUNCTIONS, self.evaluator
         )
         self.placement = Placement(placing, self.current)
         self.streams = Streams(self.evaluator, self.placement)
-        self.contexts = Contexts(self)
-        self._setters, self._roles = setters, package.frameworks.roles
+        self.contexts, self.calls, self._branches = Contexts(self), Calls(self), Branches(self)
+        self.setters, self._roles = setters, package.frameworks.roles
         self._traces: dict[Frame, Trace] = {}
         self._is_still: dict[Frame, bool] = {}
         self._done: dict[tuple[int, Frame, State], Ends] = {}
@@ -145,23 +136,10 @@ class Flow:
         scope = frame.scope
         if any(self.contexts.may_switch(each.context, frame) for each in scope.withs):
             return True
-        if any(self._may_switch(call, frame) for call in scope.calls):
+        if any(self.calls.may_switch(call, frame) for call in scope.calls):
             return True
         items = [each for each in scope.others if isinstance(each, Op) and each.name == terms.ITEM]
         return any(self._generators(each.operands[0], frame) for each in items)
-
-    def _may_switch(self, call: Call, frame: Frame) -> bool:
-        func = bare(call.func)
-        if isinstance(func, Attr) or (isinstance(func, Name) and is_global(func, frame)):
-            return func.name in self._setters
-        if isinstance(func, Param):
-            return frame.call is not None
-        if isinstance(func, Define):
-            return not self.is_still(frame.nested(frame.definition.sibling(func.scope)))
-        if isinstance(func, Name):  # a variable of an enclosing function
-            found = [v for v in self.evaluator.values(func, frame) if isinstance(v, Function)]
-            return any(v.definition.scope.name in self._setters for v in found)
-        return not self._setters.isdisjoint(map(last_name, islice(terms.walk(func), 8)))
 
     def _block(self, steps: list[Step], frame: Frame, state: State) -> Ends:
         """Loops and `finally` come back to a block, most often with the same state."""
@@ -172,13 +150,13 @@ class Flow:
 
     def _steps(self, steps: list[Step], frame: Frame, state: State) -> Ends:
         ends: Ends = {}
-        for step in steps:
+        is_reached = True
+        for step in steps:  # dead code is checked too, in the last state that was reached
             found = _STEPS[type(step)](self, step, frame, state)
-            state = found.pop("next", ())
-            _merge(ends, found)
-            if not state:
-                return ends
-        return _merge(ends, {"next": state})
+            after = found.pop("next", ())
+            _merge(ends, found if is_reached else {})
+            state, is_reached = after or state, is_reached and bool(after)
+        return _merge(ends, {"next": state} if is_reached else {})
 
     def _note(self, site: Term, frame: Frame, state: State) -> None:
         before = self._traces[frame].before
@@ -190,58 +168,16 @@ class Flow:
             if terms.is_starred(each):
                 self._note(each, frame, state)
         raised: list[State] = []
-        after = self.after(call, frame, state, raised) if self._may_switch(call, frame) else None
+        after = (
+            self.calls.after(call, frame, state, raised)
+            if self.calls.may_switch(call, frame)
+            else None
+        )
         if after is None:
             return {"next": state, "raise": state}
         if after != state:
             self._traces[frame].switches.append(call)
         return {"next": after, "raise": joined(*raised)} if any(raised) else {"next": after}
-
-    def after(
-        self, call: Call, frame: Frame, state: State, raised: list[State] | None = None
-    ) -> State | None:
-        """None for a call that has nothing to do with the current device or stream."""
-        contexts, func = self.contexts, bare(call.func)
-        if isinstance(func, Attr) and (found := self._of_context(func, call, frame, state)):
-            return found
-        roles = self.evaluator.roles(func, frame)
-        cause, by = Cause(spelling(call)), Written(call, frame)
-        if "push-device" in roles:
-            state = tuple(each.push(Saved("pushed", each.current)) for each in state)
-        is_use = isinstance(func, Attr) and func.name == "use" and last_name(func.base) == "device"
-        if roles & {"set-device", "push-device"} or is_use:
-            return contexts.set_device(subject(call), call.path, frame, state, cause, by)
-        if "pop-device" in roles:
-            return contexts.leave(("pushed",), frame, state)
-        if "set-stream" in roles and call.arguments:
-            return contexts.set_stream(call.arguments[0], frame, state, cause, by)
-        if roles & {"current-device", "current-stream", "default-stream", "new-stream"}:
-            return state
-        frames = [each for each in self.evaluator.frames(call, frame) if not each.scope.yields]
-        runs = [self.run(each, state) for each in frames if not each.scope.is_async]
-        if not any(each.returned != state or each.raised not in ((), state) for each in runs):
-            return None
-        if raised is not None:
-            raised += [each.raised for each in runs]
-        return joined(*(each.returned for each in runs)) or None
-
-    def _of_context(self, func: Attr, call: Call, frame: Frame, state: State) -> State | None:
-        """A context that is entered or left by hand, or by an `ExitStack`."""
-        if func.name == "__enter__":
-            return self.contexts.enter(func.base, frame, state)
-        if func.name not in ("__exit__", *STACK_METHODS):
-            return None
-        bases = self.evaluator.values(func.base, frame)
-        if func.name in ("__exit__", "close"):
-            return self.contexts.leave(bases, frame, state)
-        stack = next((b for b in bases if "exit-stacks" in self._roles(maker_of(b))), None)
-        if not call.args or not bases:
-            return None
-        if func.name != "callback":
-            return self.contexts.enter(call.args[0], frame, state, stack or bases[0])
-        later = Call(call.args[0], call.args[1:], call.keywords, [], call.start, call.end, (), None)
-        closer = Written(_CALLBACKS.setdefault(call, later), frame)
-        return tuple(each.push(Saved(stack, None, closer)) for each in state) if stack else None
 
     def _jump(self, jump: Jump, frame: Frame, state: State) -> Ends:
         if jump.kind == "yield":
@@ -254,7 +190,7 @@ class Flow:
 
     def _if(self, step: If, frame: Frame, state: State) -> Ends:
         blocks = (step.otherwise, step.then)
-        entries = [self._taking(step.test, truth, frame, state) for truth in (False, True)]
+        entries = [self._branches.taking(step.test, truth, frame, state) for truth in (False, True)]
         sides = [
             self._block(b, frame, e) if e else {} for b, e in zip(blocks, entries, strict=True)
         ]
@@ -267,54 +203,9 @@ class Flow:
                 sides[odds[0] > odds[1]].clear()
                 nexts[odds[0] > odds[1]] = ()
             elif step.test is not terms.OPAQUE:
-                nexts = [_knowing(each, step.test, bool(n), frame) for n, each in enumerate(nexts)]
+                nexts = [knowing(each, step.test, bool(n), frame) for n, each in enumerate(nexts)]
         ends = _merge(*sides)
         return ends | {"next": joined(*nexts)} if any(nexts) else ends
-
-    def _taking(self, test: Term, truth: bool, frame: Frame, state: State) -> State:
-        """The situations in which the test may have this outcome, with what it then proves."""
-        if any(each.facts for each in state):
-            state = tuple(each for each in state if self._is_possible(test, truth, frame, each))
-        for known, other in self._equalities(test, truth, frame, 3):
-            was, now = (devices_of(self.placement.device(*each)) for each in (known, other))
-            cause = Cause(f"a test of `{spelling(other.term)}`")
-            if len(now) == 1 and not isinstance(device := next(iter(now)), Ambient):
-                state = joined(
-                    each.change(device=device, cause=cause)
-                    if isinstance(each.current.device, Ambient) and was == {each.current.device}
-                    else each
-                    for each in state
-                )
-        return state
-
-    def _is_possible(self, test: Term, truth: bool, frame: Frame, situation: Situation) -> bool:
-        if self._assuming(situation.facts).odds(test, frame)[truth] is not NEVER:
-            return True
-        return self._assuming(frozenset()).odds(test, frame)[truth] is NEVER  # dead code is checked
-
-    def _equalities(
-        self, test: Term, truth: bool, frame: Frame, depth: int
-    ) -> Iterator[tuple[Written, Written]]:
-        """A read of the current device, and what this outcome proves it equal to."""
-        for term, outcome in terms.holds((terms.Test(test, truth),)):
-            if isinstance(term, Call) and depth and self._may_ask(term, frame):
-                if len(values := self.evaluator.values(term, frame)) == 1:
-                    inner = [each for each in values if isinstance(each, Written)]
-                    yield from (
-                        e for v in inner for e in self._equalities(v[0], outcome, v[1], depth - 1)
-                    )
-            elif isinstance(term, Op) and term.name == ("Equal" if outcome else "NotEqual"):
-                for known, other in (term.operands, term.operands[::-1]):
-                    names = (last_name(t.func) for t in terms.walk(known) if isinstance(t, Call))
-                    is_read = not self._setters.isdisjoint(names) or _is_plain_call(bare(known))
-                    if is_read and self.conditions.kinds(known, frame) == {"current"}:
-                        yield Written(known, frame), Written(other, frame)
-
-    def _may_ask(self, call: Call, frame: Frame) -> bool:
-        """Whether it may be a test, written in this file, of which device is current."""
-        module, words = frame.definition.module, self.evaluator.frameworks.words("current-device")
-        units = module.candidates(call.func.name) if isinstance(call.func, Name) else ()
-        return any(unit in module.mentions(word) for unit in units for word in words)
 
     def _loop(self, loop: Loop, frame: Frame, state: State) -> Ends:
         known = frozenset().union(*(each.facts for each in state))
@@ -398,22 +289,6 @@ def _is_jump(end: str | Jump, kind: str) -> bool:
     return isinstance(end, Jump) and end.kind == kind
 
 
-def _is_plain_call(term: Term) -> bool:
-    """Such as a project's own name for `current_device()`."""
-    return isinstance(term, Call) and isinstance(term.func, Name) and not term.arguments
-
-
-def _knowing(state: State, test: Term, truth: bool, frame: Frame) -> State:
-    facts = [
-        (identity(t, frame), outcome) for t, outcome in terms.holds((terms.Test(test, truth),))
-    ]
-    return tuple(
-        each._replace(facts=each.facts.union(facts)) if len(each.facts) < _MAX_FACTS else each
-        for each in state
-    )
-
-
-_CALLBACKS: dict[Call, Call] = {}
 _STEPS: dict[type, Callable[..., Ends]] = {
     Call: Flow._call,
     Jump: Flow._jump,

@@ -4,7 +4,7 @@ The flow pass reads a callee only if it is called by one of their names.
 """
 
 from devguard.linter.devices.analysis import Analysis
-from devguard.linter.devices.flow import STACK_METHODS
+from devguard.linter.devices.calls import STACK_METHODS
 from devguard.linter.devices.model import Fixed, Of
 from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.package import Package

@@ -1,5 +1,7 @@
 """Follows a value forward, to the places that call it or hand it to code that cannot be read."""
 
+from collections import Counter
+
 from devguard.linter.semantic import classes, names
 from devguard.linter.semantic.evaluator import KERNEL_MAKERS, Evaluator, decorates_class
 from devguard.linter.semantic.members import Members
@@ -35,6 +37,7 @@ from devguard.linter.syntax.terms import (
 )
 
 _MAX_ROUTE = 4
+_MAX_OWNERS = 8  # of one attribute; past that, the uses on any instance count
 _TOO_FAR = "is handed on too far to follow"
 _SAME = ("__call__", "__wrapped__", "__func__", "fn", "func")
 _OF_CONTAINERS = (*LOOKUPS, "values", "items", "copy", "popleft")
@@ -53,6 +56,7 @@ class Follower:
         self._references = References(evaluator, within)
         self._members = Members(evaluator, self._references, self.follow)
         self._seen: set[object] = set()
+        self._stores = Counter[Attr]()
 
     def uses(self, frame: Frame) -> Found:
         """Of the function that runs in this open frame."""
@@ -97,7 +101,7 @@ class Follower:
         elif isinstance(user, Items) or (isinstance(user, Index) and user.base is term):
             yield from self.follow(user, frame, trail._replace(is_held=True))
         elif isinstance(user, Attr):
-            yield from self._attribute(user, frame, trail)
+            yield from self._attribute(user.name, user, frame, trail)
         elif isinstance(user, Store) and user.value is term:
             yield from self._stored(user, frame, trail)
         elif isinstance(user, Jump):
@@ -165,18 +169,18 @@ class Follower:
             else:
                 yield from self.follow(*each, trail)
 
-    def _attribute(self, user: Attr, frame: Frame, trail: Trail) -> Found:
+    def _attribute(self, name: str, user: Term, frame: Frame, trail: Trail) -> Found:
         first = trail.route[0]
-        if user.name == first or (trail.is_class and (user.name, first) == ("apply", "forward")):
+        if name == first or (trail.is_class and (name, first) == ("apply", "forward")):
             yield from self.follow(user, frame, trail.onward())
-        elif user.name in _SAME and first == CALL:
+        elif name in _SAME and first == CALL:
             yield from self.follow(user, frame, trail)
-        elif (trail.is_held and user.name in _OF_CONTAINERS) or (
-            "keeps-receiver" in self._evaluator.frameworks.roles(user.name)
+        elif (trail.is_held and name in _OF_CONTAINERS) or (
+            "keeps-receiver" in self._evaluator.frameworks.roles(name)
         ):
             yield from self.follow(user, frame, trail.then(CALL))
         elif (
-            trail.is_held and first == CALL and user.name not in _CONTAINERS_OWN
+            trail.is_held and first == CALL and name not in _CONTAINERS_OWN
         ):  # a namespace or a named tuple
             yield from self.follow(user, frame, trail)
 
@@ -211,13 +215,17 @@ class Follower:
                     entered.add(is_class)
                     yield from self._into(term, call, frame, trail, is_class)
             elif not (isinstance(callee, Written) and isinstance(callee.term, terms.Const)):
-                roles = evaluator.frameworks.roles(evaluator.called_name(callee, call))
-                yield from self._given_away(term, call, frame, trail, roles)
+                name = evaluator.called_name(callee, call)
+                yield from self._given_away(term, call, frame, trail, name)
 
-    def _given_away(
-        self, term: Term, call: Call, frame: Frame, trail: Trail, roles: frozenset[str]
-    ) -> Found:
-        if "guard-decorators" in roles and trail.route[1:] in ((), (RUN,)):  # not what it returns
+    def _given_away(self, term: Term, call: Call, frame: Frame, trail: Trail, name: str) -> Found:
+        roles = self._evaluator.frameworks.roles(name)
+        key = terms.bare(call.args[1]) if name == "builtins.getattr" and call.args[1:] else None
+        if isinstance(key, terms.Const):
+            is_default = term is not call.args[0]
+            yield from self.follow(call, frame, trail) if is_default else ()
+            yield from () if is_default else self._attribute(str(key.value), call, frame, trail)
+        elif "guard-decorators" in roles and trail.route[1:] in ((), (RUN,)):  # not what it returns
             yield Use("guard", frame, call)
         elif "backward-hooks" in roles:
             yield Use("backward", frame, call)
@@ -278,7 +286,10 @@ class Follower:
             if isinstance(base, Class):
                 yield from self._members.uses(base, holder.name, trail)
             elif isinstance(base, Instance):
-                mine = trail._replace(instance=base)
+                # An object that makes another of its class would give new ones without end.
+                self._stores[holder] += 1
+                is_few = self._stores[holder] <= _MAX_OWNERS
+                mine = trail._replace(instance=base if is_few else None)
                 yield from self._members.uses(base.of, holder.name, mine)
             elif isinstance(base, Namespace) and (
                 module := self._evaluator.package.module_at(base.location)
