@@ -213,7 +213,11 @@ class Analysis:
             return [Need(frozenset([frozenset([own])]), own, Cause("the kernel itself"))]
         currents = dict.fromkeys(each.current[:3] for each in self.state(launch))
         return [
-            Need(frozenset([frozenset([device])]) if among in tensors else tensors, device, cause)
+            Need(
+                frozenset([frozenset([device])]) if among - {HOST} in tensors else tensors,
+                device,
+                cause,
+            )
             for device, cause, among in currents
         ]
 

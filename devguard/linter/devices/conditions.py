@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from enum import IntEnum
 
 from devguard.linter.devices import evidence
+from devguard.linter.devices.backends import CUDA, backends_of
 from devguard.linter.semantic.evaluator import Arms, Budget, Evaluator, Reach, bare_param
 from devguard.linter.semantic.memo import Memo
 from devguard.linter.semantic.package import Package
@@ -56,6 +57,7 @@ _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     "GreaterThanEqual": operator.ge,
 }
 _NEGATED = {"NotEqual": "Equal", "IsNot": "Is", "NotIn": "In"}
+_LEAST = {"count": 2, "found": 1, "index": 0}  # by kind, where a wrong device can do harm
 _HOSTS = ("cpu", "meta")
 _OF_DEVICES = ("device", "is_cuda", "index", "type", "get_device", "set_device", "current_device")
 
@@ -115,9 +117,12 @@ class Conditions:
         return [arm for arm, level in zip(arms, levels, strict=True) if level == max(levels)]
 
     def choose_places(self, arms: Arms, frame: Frame) -> Arms:
-        """A handler's fallback for a guard is an aside, but a tensor that it makes is not."""
-        handled = [arm for arm in arms if any(_is_handler(test.term) for test in arm[0])]
-        return list(dict.fromkeys([*self.choose(arms, frame), *handled]))
+        """A fallback for a guard is an aside. A tensor of a handler or another backend is not."""
+        more = [arm for arm in arms if any(_is_handler(test.term) for test in arm[0])]
+        chosen = self.choose(arms, frame)
+        if len(chosen) < len(arms) and backends_of(frame, self._frameworks.backends) != {CUDA}:
+            more += [arm for arm in arms if self.level(arm[0], frame) is ASIDE]
+        return list(dict.fromkeys([*chosen, *more]))
 
     def _odds(self, term: Term, frame: Frame) -> Odds:
         term = bare(term)
@@ -170,7 +175,7 @@ class Conditions:
             return LIVE, ASIDE
         for side in (0, 1) if name in _COMPARISONS else ():
             limit = known[1 - side][0] if len(known[1 - side]) == 1 else None
-            least = 2 if "count" in kinds[side] else 0 if "index" in kinds[side] else None
+            least = next((n for kind, n in _LEAST.items() if kind in kinds[side]), None)
             if isinstance(limit, int) and least is not None:
                 pairs = [(limit, n) if side else (n, limit) for n in range(least, 9)]
                 if len(outcomes := {_COMPARISONS[name](*pair) for pair in pairs}) == 1:
@@ -202,13 +207,15 @@ class Conditions:
         return {self._kind(each) for each in self.evaluator.values(term, frame)}
 
     def _kind(self, value: Value, depth: int = 3) -> str:
-        """One of "count", "current", "index" and "device", or nothing."""
+        """One of "count", "current", "index", "device" and "found" (tensors), or nothing."""
         if not isinstance(value, Derived):
             return ""
         roles, term = self._frameworks.roles(value.name), value.term
         if not isinstance(term, Attr) and roles & {"device-count", "current-device"}:
             return "count" if "device-count" in roles else "current"
         word = value.name.rpartition(".")[2]
+        if value.name == "builtins.len" and isinstance(term, Call) and term.args:
+            return "found" if self.odds(term.args[0], value.frame)[False] is HARMLESS else ""
         if word not in ("device", "index", "get_device", "int"):
             return ""
         parts = term.args if isinstance(term, Call) else [*term.parts()][:1]
@@ -237,6 +244,8 @@ class Conditions:
         if isinstance(value, Written):
             if isinstance(value.term, Const):
                 return _expect(bool(value.term.value), NEVER)
+            if wanted := _filter_of(value.term):  # a search for tensors finds one
+                return self.odds(wanted, value.frame)[False], LIVE
             is_other = isinstance(value.term, Op) and value.term is not asked
             return self.odds(*value) if is_other else EITHER
         if isinstance(value, External):
@@ -256,7 +265,7 @@ class Conditions:
             )
         if isinstance(value.term, Call) and value.term.args:
             return self._of_builtin(word, value.term, value.frame) or EITHER
-        return (HARMLESS, LIVE) if self._kind(value) in ("count", "device") else EITHER
+        return (HARMLESS, LIVE) if self._kind(value) in ("count", "device", "found") else EITHER
 
     def _of_builtin(self, word: str, call: Call, frame: Frame) -> Odds | None:
         first, last = call.args[0], call.args[-1]
@@ -290,6 +299,14 @@ class Conditions:
             guess = (ASIDE, LIVE) if "Tensor" in types and not is_own else EITHER
             found.append(_expect(kind in types, NEVER) if kind else guess)
         return _any_of(found)
+
+
+def _filter_of(term: Term) -> Term | None:
+    """The condition of a comprehension that has one."""
+    match term:
+        case Items(_, [Op(terms.STAR, (Items(_, [terms.Choice([((test,), _)])]),))]):
+            return test.term if test.term.parts() else None
+    return None
 
 
 def _is_handler(term: Term) -> bool:

@@ -66,7 +66,8 @@ def method(call: Call) -> Term | None:
     base = call.func.base
     match call.func.name, call.args:
         case "get" | "pop" | "setdefault", [key, *default]:
-            return Choice([((), Index(base, key)), *(((), each) for each in default or [NONE])])
+            missing = (Test(Op("In", (key, base)), False),) if call.func.name == "get" else ()
+            return Choice([((), Index(base, key)), (missing, [*default, NONE][0])])
         case "pop" | "popleft", []:
             return _item(base)
         case "values" | "copy", []:

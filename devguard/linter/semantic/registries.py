@@ -17,16 +17,23 @@ _MAX_IMPORTS = 8
 
 
 def dispatchers(evaluator: Evaluator, decorator: Call, frame: Frame) -> list[Written]:
-    """For `@register(f)`: the decorator of `f` that fills a global table which `register` reads."""
-    maker = decorator.func
-    if not decorator.is_decorator or not isinstance(maker, Call):
+    """The decorators whose wrappers may call what this one is given."""
+    if not decorator.is_decorator:
         return []
-    return [
+    maker = decorator.func
+    head = maker.func if isinstance(maker, Call) else maker
+    if isinstance(head, Attr) and head.name == "register":  # `@f.register`
+        return [
+            Written(call, home)
+            for call, home in _decorators(evaluator, head.base, frame, _MAX_IMPORTS)
+            if "dispatchers" in evaluator.roles(call.func, home)
+        ]
+    return [  # `@register(f)`, where `f`'s decorator fills a global table that `register` reads
         Written(call, home)
-        for argument in maker.arguments
+        for argument in (maker.arguments if isinstance(maker, Call) else ())
         for call, home in _decorators(evaluator, argument, frame, _MAX_IMPORTS)
         for module, table in _tables(evaluator, call, home)
-        for each in evaluator.values(maker.func, frame)
+        for each in evaluator.values(head, frame)
         if isinstance(each, Function) and each.definition.module is module
         if names.reads(table, open_frame(each.definition))
     ]

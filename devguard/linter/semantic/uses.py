@@ -232,10 +232,10 @@ class Follower:
         elif "operators" in roles:
             yield entry(frame, call, "is registered as an operator")
             yield from self.follow(call, frame, trail)
-        elif (trail.route == (RUN,) and roles & {"collections", "consumers"}) or (
-            "callers" in roles and trail.route == (CALL,)
-        ):
+        elif _is_run_at_once(term, call, trail, roles):
             yield Use("call", frame, call, term=term)
+        elif "lazy-callers" in roles and trail.route == (CALL,) and call.args[:1] == [term]:
+            yield from self.follow(call, frame, trail._replace(route=(RUN,)))
         elif roles & {"collections", "mappings", "consumers"}:
             yield from self.follow(call, frame, trail._replace(is_held=True))
         elif call.is_decorator or roles & {"wrappers", "caches", *KERNEL_MAKERS}:
@@ -314,6 +314,13 @@ class Follower:
             outer = trail
         found = self.follow(frame.scope.define, frame.function.closure, outer)
         return self._or_escape(found, frame, f"is returned by `{frame.scope.name}`", trail)
+
+
+def _is_run_at_once(term: Term, call: Call, trail: Trail, roles: frozenset[str]) -> bool:
+    iterates = not roles.isdisjoint(("collections", "consumers"))
+    if trail.route == (CALL,):
+        return "callers" in roles or (iterates and call.keywords.get("key") is term)
+    return iterates and trail.route == (RUN,)
 
 
 def _runs(term: Term) -> bool:
