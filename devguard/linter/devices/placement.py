@@ -160,9 +160,9 @@ class Placement:
             return frozenset([Spot(HOST)])
         default = self._beside([base, *call.arguments] if base else call.arguments, frame)
         default = frozenset([Spot(HOST)]) if "allocators" in roles else default
-        if given_device := call.keywords.get("device"):
+        if given_device := call.keywords.get("device") or self._spread_device(call, frame):
             return self._made(given_device, call, frame, True, default)
-        if "array-makers" in self._frameworks.roles(name.partition(".")[0]):
+        if "array-makers" in roles | self._frameworks.roles(name.partition(".")[0]):
             is_new = devices_of(default) <= {HOST}
             return self._made(terms.NONE, call, frame, True) if is_new else default
         if "allocators" in roles and call.spread:
@@ -178,6 +178,14 @@ class Placement:
         # With nothing to go by, it may hand out a tensor that it keeps. A framework keeps none.
         may_keep = not call.arguments and name.partition(".")[0] not in self._frameworks.packages
         return default or (_ELSEWHERE if is_device or may_keep else NOWHERE)
+
+    def _spread_device(self, call: Call, frame: Frame) -> Term | None:
+        """As in `torch.empty(n, **factory_kwargs)`, where that dict is written out."""
+        for each in call.spread:
+            values = self.evaluator.values(each, frame)
+            if values and all(map(_names_a_device, values)):
+                return terms.Index(each, Const("device"))
+        return None
 
     def _is_unread(self, call: Call, frame: Frame) -> bool:
         callees = self.evaluator.values(call.func, frame) if self.evaluator.is_local else ()
@@ -242,6 +250,11 @@ def _required(device: Device) -> Device:
 
 def _spots(devices: Iterable[Device]) -> Spots:
     return frozenset(map(Spot, devices))
+
+
+def _names_a_device(value: Value) -> bool:
+    keys = value.term.keys if isinstance(value, Written) and isinstance(value.term, Items) else []
+    return any(isinstance(each, Const) and each.value == "device" for each in keys)
 
 
 def _is_true(term: Term | None) -> bool:
