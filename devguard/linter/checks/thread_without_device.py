@@ -17,7 +17,7 @@ from devguard.linter.syntax.terms import NONE, Attr, Call, last_name, spelling
 
 _STARTERS = ("thread-pools", "thread-starters")
 TRIGGERS = (Trigger(roles=_STARTERS, beside=("device",), pick=Trigger.with_members("run")),)
-_READS = ("current-stream", "new-stream", "device-waits", "current-device")
+_READS = ("current-stream", "new-stream", "device-waits")
 _WORK = (*_READS, "context-users", "stream-guards", "graph-captures")
 _DEPTH = 3
 
@@ -106,9 +106,8 @@ def _uses_current(analysis: Analysis, call: Call, frame: Frame) -> bool:
     is_move = isinstance(call.func, Attr) and word in ("to", *frameworks.backends)
     given = call.keywords.get("device") or (is_move and next(iter(call.args), NONE))
     is_named = given and (given is not NONE or word in frameworks.backends)
-    return bool(given and is_named) and devices_of(
-        analysis.nearby.device(given or NONE, frame)
-    ) == {CURRENT}
+    named = devices_of(analysis.nearby.device(given, frame)) if given and is_named else ()
+    return bool(named) and all(each == CURRENT or isinstance(each, Ambient) for each in named)
 
 
 def _finding(frame: Frame, span: Span, name: str, use: Written) -> Finding:

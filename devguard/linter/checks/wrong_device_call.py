@@ -8,7 +8,18 @@ from devguard.linter.devices.analysis import Analysis
 from devguard.linter.devices.model import CURRENT, Ambient, Devices, Fixed, Need, Of
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.semantic.values import Frame, Written
-from devguard.linter.syntax.terms import NONE, Attr, Call, Op, Term, bare, spelling
+from devguard.linter.syntax.terms import (
+    NONE,
+    Attr,
+    Call,
+    Op,
+    Param,
+    Scope,
+    Term,
+    bare,
+    holds,
+    spelling,
+)
 
 _VERBS = {
     "device-queries": "describes",
@@ -16,6 +27,7 @@ _VERBS = {
     "exporters": "needs its tensor on",
     "loaders": "loads onto",
 }
+_IS_NONE = {True: "Is", False: "IsNot"}
 _GUARD_WORDS = ("with", "set_device")
 TRIGGERS = (
     Trigger(roles=("device-queries",)),
@@ -48,7 +60,7 @@ def _wanted(analysis: Analysis, frame: Frame, call: Call, role: str) -> Devices:
     Without a guard, a wait or a load is on the device of the work round it, which is DG001's.
     """
     if role == "device-queries" and (given := analysis.given(frame)):
-        return given
+        return frozenset() if _is_fallback(call, frame.scope) else given
     states = [
         each.current for launch in analysis.launches(frame) for each in analysis.state(launch)
     ]
@@ -57,6 +69,13 @@ def _wanted(analysis: Analysis, frame: Frame, call: Call, role: str) -> Devices:
         exported = call.arguments[:1] or [call.func.base if isinstance(call.func, Attr) else NONE]
         return devices_of(analysis.nearby.tensor(exported[0], frame))
     return frozenset(found)
+
+
+def _is_fallback(call: Call, scope: Scope) -> bool:
+    """It is reached only where a parameter for a device was left out."""
+    tests = (t for t, truth in holds(call.path) if type(t) is Op and t.name == _IS_NONE[truth])
+    missing = (bare(each.operands[0]) for each in tests if each.operands[1] is NONE)
+    return any(isinstance(each, Param) and evidence.is_device(each, scope) for each in missing)
 
 
 def _acted_on(analysis: Analysis, frame: Frame, call: Call, role: str) -> Devices:

@@ -35,7 +35,9 @@ def edges(
         if frame.closure and not frame.closure.definition.is_module:
             yield Edge(definition.module.path, 0, entry="runs when its class is made")
         else:
-            yield Edge(definition.module.path, 0, entry="runs on import", is_start=True)
+            yield Edge(
+                definition.module.path, 0, entry="runs on import", is_start=True, is_thread=True
+            )
         return
     use = None
     for use in _recursion_last(Follower(analysis.evaluator, within).uses(frame), frame):

@@ -179,7 +179,7 @@ class Edge(NamedTuple):
     entry: str = ""
     helper_files: frozenset[str] = frozenset()  # where its would-be guards are defined
     is_start: bool = False  # of a script or a test, which is given no tensor and no device
-    is_thread: bool = False  # the function is where a new thread starts
+    is_thread: bool = False  # a thread starts here: a new one, or the main one of a script
 
     def apply(self, need: Need) -> list[Need]:
         needs = [need]
@@ -190,7 +190,7 @@ class Edge(NamedTuple):
     def _meets(self, need: Need) -> bool:
         """A program starts on GPU 0 and on the default stream, and so does a thread."""
         if need.tensors == ON_DEFAULT_STREAM:
-            return (self.is_thread or self.is_start) and not need.cause
+            return self.is_thread and not need.cause
         is_untouched = isinstance(need.current, Ambient) and need.current.owner.name != THREAD
         is_on_first = all(each <= {Fixed(0), need.current} for each in need.tensors)
         return self.is_start and is_untouched and is_on_first
