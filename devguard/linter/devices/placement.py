@@ -92,13 +92,23 @@ class Placement:
                 terms.bare(term.base), frame, is_device and term.name in ("index", "id")
             )
         if isinstance(value, Instance):
-            made = value.made
-            return self._all(made.term.parts(), made.frame) if made else _ELSEWHERE
+            return self._object(value)
         if value is OVER_BUDGET:
             return frozenset([Spot(model.OVER_BUDGET)])
         if isinstance(value, External) and value.name.startswith("?"):
             return frozenset([Spot(ELSEWHERE, None, False)])
         return NOWHERE
+
+    def _object(self, instance: Instance) -> Spots:
+        """It is where its arguments are, unless it keeps only what it has allocated itself."""
+        if not (made := instance.made):
+            return _ELSEWHERE
+        given = self._all(made.term.parts(), made.frame)
+        if not devices_of(given) <= {HOST, ELSEWHERE}:
+            return given
+        runs = self.evaluator.classes.initialisers(instance)
+        kept = NOWHERE.union(*(self._all((s.value for s in r.scope.stores), r) for r in runs))
+        return kept if model.is_own(devices_of(kept)) else given
 
     def _written(self, value: Written, is_device: bool) -> Spots:
         term, frame = value
