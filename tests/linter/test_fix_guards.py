@@ -178,6 +178,7 @@ def test_a_file_that_loads_without_torch_still_does(library, head, start):
         ("force-single-line = true", "from lib._devguard import device_context\n"),
         ("lines-between-types = 1", "import torch\n\nimport lib.z\n"),
         ("force-sort-within-sections = true", "from lib import a\nimport lib.z\n"),
+        ("", "import torch\n\n# A note on the next line.\nfrom lib.z import a\n"),
     ],
 )
 def test_ruff_leaves_the_imports_as_they_are(library, project, settings, imports):

@@ -191,7 +191,7 @@ class Contexts:
         self, term: Term, path: Path, frame: Frame, state: State, cause: Cause, by: Written | None
     ) -> State:
         devices = devices_of(self._flow.placement.device(term, frame))
-        if terms.excludes_none(path, term):
+        if terms.excludes_none(path, term) or _is_dereferenced(term, path, frame):
             has_none = any(map(may_be_none, self._evaluator.values(term, frame)))
             devices = frozenset(map(_required, devices)) - ({CURRENT} if has_none else set())
         if model.ELSEWHERE in devices and len(devices) > 1:  # such as an index that counts up
@@ -272,6 +272,12 @@ def subject(call: Call) -> Term:
     receiver = bare(func.base) if isinstance(func, Attr) else terms.NONE
     made_for = receiver.arguments if isinstance(receiver, Call) else []  # `Device(index).use()`
     return [*call.arguments, *made_for, receiver][0]
+
+
+def _is_dereferenced(term: Term, path: Path, frame: Frame) -> bool:
+    """Whether None would raise on this path anyway."""
+    reads = frame.scope.sure_reads
+    return any(read.base is term and path[: len(its)] == its for read, _, its in reads)
 
 
 def _is_unset(situation: Situation) -> bool:

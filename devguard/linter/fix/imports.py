@@ -105,6 +105,8 @@ class ImportEditor:
             position = tree.body.index(following)
             row = self._above_comments(following) if position else following.lineno - 1
         above, below = self._gap(after, new), self._gap(new, following)
+        if following and row <= self._above_comments(following) < following.lineno - 1:
+            below = max(below, 1)  # isort sets a commented import apart
         if after and following:  # the blank lines that are there go to the side that needs them
             blanks = sum(1 for _ in takewhile(lambda line: not line.strip(), self.lines[row:]))
             kept = min(blanks, above) if blanks > below else 0
