@@ -106,7 +106,7 @@ def _from_call(analysis: Analysis, callee: Frame, use: Use, edge: Edge) -> Edge 
     hop = Hop(
         callee.definition.id,
         tuple(dict.fromkeys(states)),
-        _arguments(analysis, callee, inner, call, frame),
+        _arguments(analysis, callee, inner, site if isinstance(site, Call) else None, frame),
         analysis.apart(root) if any(isinstance(d, Of) for d, _ in states) else frozenset(),
         decorator is not None,
         any(each.stream for each in currents),
