@@ -10,6 +10,7 @@ from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import (
     FIRST_CAPTURE,
     HOST,
+    ON_DEFAULT_STREAM,
     Ambient,
     Need,
     Of,
@@ -42,24 +43,34 @@ _HELP = "use the stream from `torch.cuda.current_stream(tensor.device)`"
 
 def check(analysis: Analysis, frame: Frame) -> Iterator[Claim]:
     for launch in _launches(analysis, frame, _DEPTH):
-        streams = [each for each in analysis.streams(launch) if each.kind != "none"]
+        # In `kernel[grid, block, 0, shared]`, Numba's 0 only fills the place.
+        absent = ("none", "null") if _has_own_streams(analysis, launch) else ("none",)
+        streams = [each for each in analysis.streams(launch) if each.kind not in absent]
         if launch.frame is frame and _is_off_torchs_stream(analysis, launch, streams):
             text = "its own library's stream, but works on torch's memory"
             yield Claim(_finding(launch, Written(*launch[:2]), text))
             continue
         for stream in streams:
             if stream.kind == "null" and len(streams) == 1:
-                yield Claim(_finding(launch, Written(*launch[:2]), "the null stream"))
+                found = _finding(launch, Written(*launch[:2]), "the null stream")
+                yield Claim(found, _unless_on_default(analysis, launch, frame))
             # The default stream as one of several is the caller's own choice.
             elif stream.kind == "default" and len(streams) == 1 and stream.read:
                 if not _is_ordered(frame) and not _is_ordered(stream.read.frame):
-                    yield Claim(_finding(launch, stream.read, "the default stream"))
+                    found = _finding(launch, stream.read, "the default stream")
+                    yield Claim(found, _unless_on_default(analysis, launch, frame))
             # A stream that was read in some other call and kept is DG006's concern.
             elif stream.kind == "current" and stream.read and stream.read.frame.root is frame:
                 yield from _of_another_device(analysis, launch, stream, stream.read)
     for step in frame.scope.withs if frame.scope.kind == "def" else ():
         if isinstance(call := bare(step.context), Call):
             yield from _of_block(analysis, call, frame)
+
+
+def _unless_on_default(analysis: Analysis, launch: Launch, frame: Frame) -> tuple[Need] | None:
+    """The default stream is right for a script or a thread that has entered no other."""
+    is_entered = any(each.current.stream for each in analysis.state(launch))
+    return None if is_entered else (Need(ON_DEFAULT_STREAM, Ambient(frame.definition.id)),)
 
 
 def _of_block(analysis: Analysis, call: Call, frame: Frame) -> Iterator[Claim]:
@@ -103,13 +114,18 @@ def _enclosing(call: Call) -> Iterator[Statement | None]:
         statement = statement.parent
 
 
+def _has_own_streams(analysis: Analysis, launch: Launch) -> bool:
+    return launch.launcher.maker.partition(".")[0] in analysis.frameworks.words("array-packages")
+
+
 def _is_off_torchs_stream(analysis: Analysis, launch: Launch, streams: list[Stream]) -> bool:
     """CuPy and Numba have a current stream of their own, until they are handed torch's."""
-    (call, frame, launcher), words = launch, analysis.frameworks.words
-    if launcher.maker.partition(".")[0] not in words("array-packages"):
+    (call, frame, _), words = launch, analysis.frameworks.words
+    if not _has_own_streams(analysis, launch):
         return False
     bridges = (t for word in words("stream-bridges") for t in frame.scope.named.get(word, ()))
-    if analysis.stream_argument(launch) or any(bridges) or _is_ordered(frame, "synchronize"):
+    is_named = streams and analysis.stream_argument(launch)
+    if is_named or any(bridges) or _is_ordered(frame, "synchronize"):
         return False
     calls = [each for each in walk(*call.arguments) if isinstance(each, Call)]
     if streams and any(last_name(each.func) in words("pointers") for each in calls):

@@ -166,14 +166,14 @@ class Placement:
             return NOWHERE
         if base and (moved := self._moved(word, base, call, frame)):
             return moved
-        if _is_true(call.keywords.get("pin_memory")):
+        if "host-makers" in roles or _is_true(call.keywords.get("pin_memory")):
             return frozenset([Spot(HOST)])
         default = self._beside([base, *call.arguments] if base else call.arguments, frame)
         default = frozenset([Spot(HOST)]) if "allocators" in roles else default
         if given_device := call.keywords.get("device") or self._spread_device(call, frame):
             return self._made(given_device, call, frame, True, default)
         if "array-makers" in roles | self._frameworks.roles(name.partition(".")[0]):
-            is_new = devices_of(default) <= {HOST}
+            is_new = "array-makers" in roles or devices_of(default) <= {HOST}
             return self._made(terms.NONE, call, frame, True) if is_new else default
         if "allocators" in roles and call.spread:
             return self._all(call.spread, frame) or _ELSEWHERE
