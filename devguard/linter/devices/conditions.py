@@ -27,6 +27,7 @@ from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import (
     Attr,
     Call,
+    Choice,
     Const,
     Index,
     Items,
@@ -161,7 +162,10 @@ class Conditions:
 
     def _compared(self, name: str, left: Term, right: Term, frame: Frame) -> Odds:
         if bare(right) is terms.NONE:
-            return _any_of(self._is_none(v, frame) for v in self.evaluator.values(left, frame))
+            values, present = self.evaluator.values(left, frame), self._present(left, frame)
+            return _any_of(
+                (LIVE, NEVER) if v in present else self._is_none(v, frame) for v in values
+            )
         known = [self._constants(each, frame, name == "In") for each in (left, right)]
         is_decided = known[1] if name == "In" else name in ("Equal", "Is") and len(known[1]) == 1
         if is_decided and len(known[0]) == 1:
@@ -224,6 +228,15 @@ class Conditions:
         if word == "int" or "current" in found:
             return "current" if "current" in found else max(found, default="")
         return "device" if word == "device" else "index"
+
+    def _present(self, term: Term, frame: Frame) -> set[Value]:
+        """The values that it takes only once they are tested, as in `x if isinstance(x, int)`."""
+        arms = choice.arms if isinstance(choice := bare(term), Choice) else []
+        tested, others = set[Value](), set[Value]()
+        for path, arm in arms:
+            group = tested if terms.excludes_none(path, arm) else others
+            group.update(self.evaluator.values(arm, frame))
+        return tested - others
 
     def _is_none(self, value: Value, frame: Frame) -> Odds:
         if isinstance(value, Written) and isinstance(value.term, Param):

@@ -1,9 +1,10 @@
 """Tells kernel launches from the calls that only look like them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from devguard.linter.devices import evidence
 from devguard.linter.devices.model import Launcher
+from devguard.linter.semantic.classes import annotation_values
 from devguard.linter.semantic.evaluator import KERNEL_MAKERS, Evaluator
 from devguard.linter.semantic.values import (
     Derived,
@@ -87,6 +88,8 @@ class Launches:
         callees = self._evaluator.values(func, frame)
         if kernels := [each for each in callees if self._launches_when_called(each)]:
             maker = maker_of(kernels[0]) or name_of(kernels[0])
+            if "host-functions" in self._roles(maker) and self._is_traced(frame):
+                return None
             position = self._evaluator.frameworks.look_up("kernel-argument", maker)
             named = (
                 [*call.args[position:], call.keywords.get("kernel", func)] if position else [func]
@@ -95,6 +98,13 @@ class Launches:
             return Launcher(spelling(named[0]), maker, False, switches=switches)
         on_grids = (self.on_grid(each, call, frame) for each in callees if type(each) is Derived)
         return next(filter(None, on_grids), None)
+
+    def _is_traced(self, frame: Frame) -> bool:
+        """It takes the framework's own values, so it runs as a part of compiled code."""
+        types = (
+            v for p in frame.scope.params for v in annotation_values(self._evaluator, p, frame)
+        )
+        return any("traced-types" in self._roles(name_of(each)) for each in types)
 
     def _switches(self, kernel: Value) -> bool:
         """Whether it was made with an option such as TVM-FFI, or with options of its caller's."""
@@ -114,7 +124,7 @@ class Launches:
             if isinstance(term, Param) or any(word in text for word in words):
                 return True
             if isinstance(value, Written | Derived) and not isinstance(term, Attr):
-                parts = term.arguments if isinstance(term, Call) else term.parts()
+                parts = _inputs(term)
                 queue += (more := {Written(each, value.frame) for each in parts} - seen)
                 seen |= more
         return False
@@ -343,6 +353,13 @@ class Launches:
     @property
     def _device_words(self) -> frozenset[str]:
         return self._evaluator.frameworks.words(*sorted(KERNEL_MAKERS))
+
+
+def _inputs(term: Term) -> Iterable[Term]:
+    """Of a call, its receiver and its arguments."""
+    if not isinstance(term, Call):
+        return term.parts()
+    return [term.func.base, *term.arguments] if isinstance(term.func, Attr) else term.arguments
 
 
 def _has_grid(frame: Frame) -> bool:

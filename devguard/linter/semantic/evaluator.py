@@ -246,7 +246,7 @@ class Evaluator:
             if type(base) is External:
                 is_unknown = base.name[0] == "?" and base is not UNKNOWN
                 yield base if is_unknown else External(f"{base.name}.{term.name}")
-            elif not constant(base):
+            elif not constant(base) or term.name == "join":
                 yield from self._member(base, term.name) or [
                     Derived(f"{self._prefix(base)}.{term.name}", term, frame)
                 ]
