@@ -67,7 +67,7 @@ class Launches:
                 _is_dropped(call, frame)
                 or isinstance(bare(each.key), Items | Define)
                 or _is_named(each.base)
-                or isinstance(bare(each.base), Param)
+                or isinstance(bare(each.base), Param | Call)
             )
             for each in alternatives(call.func)
         )
@@ -168,22 +168,24 @@ class Launches:
         if self._takes_grid(bound.name) or (
             call
             and is_unread
-            and (self._has_shape(index, bound.frame, call, frame) or self._is_compiled(bound))
+            and (self._has_shape(index, bound.frame, call, frame) or self._is_from_a_kernel(bound))
         ):
             is_forwarded = self._is_own_grid(index.key, bound.frame)
             return Launcher(spelling(index.base), bound.name, True, is_forwarded)
         return None
 
-    def _is_compiled(self, bound: Derived) -> bool:
-        """Whether what is indexed came from a launch, which returns the compiled kernel."""
+    def _is_from_a_kernel(self, bound: Derived) -> bool:
+        """Whether what is indexed came from a launch, or from a call that was given a kernel."""
         assert isinstance(bound.term, Index)
-        return any(
-            isinstance(each, Derived)
-            and isinstance(each.term, Call)
-            and isinstance(index := bare(each.term.func), Index)
-            and self._has_shape(index, each.frame, each.term, each.frame)
-            for each in self._evaluator.values(bound.term.base, bound.frame)
-        )
+        values = self._evaluator.values
+        for each in values(bound.term.base, bound.frame):
+            if isinstance(each, Derived) and isinstance(call := each.term, Call):
+                index, frame = bare(call.func), each.frame
+                if isinstance(index, Index) and self._has_shape(index, frame, call, frame):
+                    return True
+                if call.args and any(map(self._is_grid_kernel, values(call.args[0], frame))):
+                    return True
+        return False
 
     def _is_unread(self, term: Term, frame: Frame) -> bool:
         values = self._evaluator.values(term, frame)

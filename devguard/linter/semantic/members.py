@@ -23,6 +23,7 @@ from devguard.linter.syntax.terms import (
     Call,
     Define,
     Index,
+    Name,
     Param,
     Term,
 )
@@ -55,6 +56,9 @@ class Members:
             inner = inner._replace(is_hidden=True)
         elif name.startswith("__") and name.endswith("__") and name not in ("__init__", "__call__"):
             yield entry(body, None, "is called by Python itself")
+        for part in () if trail.instance else classes.bodies(of, name, is_binder=False):
+            for term in part.scope.named.get(name, ()):  # as in `__call__ = forward`
+                yield from self._follow(term, part, trail) if isinstance(term, Name) else ()
         if trail.instance and trail.instance.made:
             for each in self._classes.own_lineage(of):
                 yield from self._on_receiver(each, inner, trail.instance)

@@ -234,8 +234,10 @@ class Follower:
             yield from self.follow(call, frame, trail)
         elif _is_run_at_once(term, call, trail, roles):
             yield Use("call", frame, call, term=term)
-        elif "lazy-callers" in roles and trail.route == (CALL,) and call.args[:1] == [term]:
+        elif "lazy-callers" in roles and trail.route == (CALL,) and _is_function(term, call):
             yield from self.follow(call, frame, trail._replace(route=(RUN,)))
+        elif "chains" in roles:
+            yield from self.follow(call, frame, trail._replace(is_held=False))
         elif roles & {"collections", "mappings", "consumers"}:
             yield from self.follow(call, frame, trail._replace(is_held=True))
         elif call.is_decorator or roles & {"wrappers", "caches", *KERNEL_MAKERS}:
@@ -321,6 +323,11 @@ def _is_run_at_once(term: Term, call: Call, trail: Trail, roles: frozenset[str])
     if trail.route == (CALL,):
         return "callers" in roles or (iterates and call.keywords.get("key") is term)
     return iterates and trail.route == (RUN,)
+
+
+def _is_function(term: Term, call: Call) -> bool:
+    """The first argument, unless it is `kernel[grid]`, whose launch has no other place."""
+    return call.args[:1] == [term] and not isinstance(terms.bare(term), Index)
 
 
 def _runs(term: Term) -> bool:
