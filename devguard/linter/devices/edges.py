@@ -19,7 +19,15 @@ from devguard.linter.devices.placement import devices_of
 from devguard.linter.semantic.references import Outlet
 from devguard.linter.semantic.trails import Found, Use
 from devguard.linter.semantic.uses import Follower
-from devguard.linter.semantic.values import Derived, External, Frame, Suspended, Written
+from devguard.linter.semantic.values import (
+    Derived,
+    External,
+    Frame,
+    Instance,
+    Suspended,
+    Written,
+    maker_of,
+)
 from devguard.linter.syntax.terms import Attr, Call, Items, Name, Param, With, spelling
 
 _MAX_WRAPPERS = 12
@@ -138,6 +146,10 @@ def _above(
             yield outer._replace(hops=(hop, *outer.hops), helper_files=on_it)
         if not outer and hop.is_decorator:
             yield edge._replace(path=hop.callee.path, row=0, entry=UNCALLED)
+        elif not outer and type(own := caller.function.receiver) is Instance and not own.made:
+            yield edge._replace(
+                caller=caller.definition.id
+            )  # a base's method, which anyone may call
 
 
 def _takes_tensors(frame: Frame) -> bool:
@@ -159,6 +171,7 @@ def _may_be_anything(analysis: Analysis, call: Call, frame: Frame) -> bool:
     return not values or any(
         (isinstance(each, Derived | External) and each.name.startswith("?"))
         or (isinstance(each, Written) and isinstance(each.term, Param))
+        or "chains" in analysis.frameworks.roles(maker_of(each))
         for each in values
     )
 

@@ -1,13 +1,14 @@
 """Follows a method or a field to its uses: in its class, in subclasses, and through instances."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from devguard.linter.semantic import classes
 from devguard.linter.semantic.evaluator import Evaluator
 from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.references import References, terms_named
-from devguard.linter.semantic.trails import CALL, Found, Trail, Use, entry
+from devguard.linter.semantic.trails import CALL, ON_CALL, Found, Trail, Use, entry
 from devguard.linter.semantic.values import (
     Class,
     Derived,
@@ -16,6 +17,7 @@ from devguard.linter.semantic.values import (
     Super,
     Value,
     Written,
+    open_frame,
 )
 from devguard.linter.syntax import search, terms
 from devguard.linter.syntax.terms import (
@@ -28,20 +30,16 @@ from devguard.linter.syntax.terms import (
     Term,
 )
 
-_UNNAMED = ("__call__", "__init__", "forward")  # they run when an object or its class is called
+if TYPE_CHECKING:
+    from devguard.linter.semantic.uses import Follower
+
+_UNNAMED = (*ON_CALL, "__init__")  # they run when an object or its class is called
 
 
 class Members:
-    """`follow` goes on from a term that holds the member, its class or an instance."""
-
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        references: References,
-        follow: Callable[[Term, Frame, Trail], Found],
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, references: References, follower: Follower) -> None:
         self._evaluator, self._classes = evaluator, evaluator.classes
-        self._references, self._follow = references, follow
+        self._references, self._follow, self._step = references, follower.follow, follower.step
         self._seen: set[tuple[Class, str, Trail]] = set()
 
     def uses(self, of: Class, name: str, trail: Trail) -> Found:
@@ -86,8 +84,28 @@ class Members:
                 of.definition.scope.define, of.closure, trail._replace(is_class=True)
             )
             yield from self._on_any_receiver(of, of.definition.module, trail) if is_unnamed else ()
+            yield from self._where_self_goes(of, trail)
         elif not trail.is_private and self._is_named_elsewhere(of, name):
             yield entry(of.closure, None, "may be called on an object of unknown type")
+
+    def _where_self_goes(self, of: Class, trail: Trail) -> Found:
+        """The calls on an instance that one of its own methods calls or hands on."""
+        name, module = trail.route[0], of.definition.module
+        signs = ("(",) if name in ON_CALL else (",", ")") * self._is_named_elsewhere(of, name)
+        for index, unit in enumerate(module.units):
+            if unit.owner != of.definition.unit or unit.kind != "def":
+                continue
+            wanted = (",",) if not signs and index in module.mentions("getattr") else signs
+            if wanted and search.first_parameter_precedes(module.source, unit, wanted):
+                for method in classes.methods([open_frame(module.definitions(index)[0])]):
+                    yield from self._given_itself(method, trail._replace(is_hidden=True))
+
+    def _given_itself(self, method: Frame, trail: Trail) -> Found:
+        own = method.scope.params[0]
+        if not method.definition.is_decorated("staticmethod", "classmethod"):
+            for user in (each for each in method.scope.users[own] if isinstance(each, Call)):
+                found = self._step(own, user, method, trail)
+                yield from (use for use in found if isinstance(use, Use) and use.kind == "call")
 
     def _is_named_elsewhere(self, of: Class, name: str) -> bool:
         paths = self._evaluator.package.paths_with("attributes", name)
@@ -161,6 +179,10 @@ class Members:
             child = Class(definition, frame)
             overrides = any(name in body.scope.final for body in classes.bodies(child, name))
             yield from self._on_receiver(child, trail, None)
+            others = [each for each in user.scope.bases if each is not term and not overrides]
+            for mixin in (v for each in others for v in self._evaluator.values(each, frame)):
+                if isinstance(mixin, Class):
+                    yield from self._on_receiver(mixin, trail, None)
             yield from () if overrides else self._follow(user, frame, trail)
         for param in user.scope.params:
             if param.default is term:

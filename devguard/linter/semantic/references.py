@@ -95,6 +95,20 @@ class References:
                 if Namespace(module.path) in bases:
                     yield Written(term, frame)
 
+    def as_a_value(self, module: Module, name: str) -> Iterator[Written]:
+        """Where the module itself is passed on or kept, if any file reads such an attribute."""
+        if not self._package.paths_with("attributes", name):
+            return
+        known = _words_for(self._package, module)
+        paths = {path for word in known for path in self._package.paths_with("imported", word)}
+        for user in self.modules(paths):
+            for word in known:
+                for unit, offsets in user.mentions(word).items():
+                    if any(search.is_bare(user.source, at, word) for at in offsets):
+                        for each in _reads(user, unit, word):
+                            if Namespace(module.path) in self._evaluator.values(*each):
+                                yield each
+
     def dotted(self, module: Module, name: str) -> Iterator[tuple[Module, int, list[int]]]:
         """Each unit whose text has `alias.name`, where `alias` may be a word for the module."""
         paths, known = _with_attribute(self._package, module, name)
@@ -132,6 +146,12 @@ def _is_rebound(module: Module, unit: int, name: str) -> bool:
     """Whether the unit binds the name on every path through it."""
     scope = module.definitions(unit)[0].scope
     return scope.final.get(name) in scope.bindings.get(name, ())
+
+
+def _reads(module: Module, unit: int, word: str) -> list[Written]:
+    """Those of a global, and of a function's own import."""
+    found = terms_named(module, unit, word)
+    return [each for each in found if type(each.term) is not Import or each.frame.closure]
 
 
 def terms_named(module: Module, unit: int, word: str) -> list[Written]:

@@ -16,6 +16,7 @@ from devguard.linter.syntax.terms import (
 )
 
 CALL, RUN = "()", "run"  # steps of a route. A generator or a coroutine is called, and then run.
+ON_CALL = ("__call__", "forward")  # the methods that calling an object runs
 
 
 class Use(NamedTuple):

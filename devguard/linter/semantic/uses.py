@@ -9,7 +9,7 @@ from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.references import Outlet, References, terms_named
 from devguard.linter.semantic.registries import dispatchers
 from devguard.linter.semantic.stores import LOOKUPS, puts
-from devguard.linter.semantic.trails import CALL, RUN, Found, Trail, Use, entry
+from devguard.linter.semantic.trails import CALL, ON_CALL, RUN, Found, Trail, Use, entry
 from devguard.linter.semantic.values import (
     Class,
     Frame,
@@ -54,7 +54,7 @@ class Follower:
         """`budget` bounds the steps through containers and objects. Plain uses are free."""
         self._evaluator, self._budget = evaluator, budget
         self._references = References(evaluator, within)
-        self._members = Members(evaluator, self._references, self.follow)
+        self._members = Members(evaluator, self._references, self)
         self._seen: set[object] = set()
         self._stores = Counter[Attr]()
 
@@ -76,9 +76,9 @@ class Follower:
         if isinstance(term, Local | Param):
             yield from self._bound(term, frame, trail)
         for user in frame.scope.users.get(term, ()):
-            yield from self._step(term, user, frame, trail)
+            yield from self.step(term, user, frame, trail)
 
-    def _step(self, term: Term, user: Term, frame: Frame, trail: Trail) -> Found:
+    def step(self, term: Term, user: Term, frame: Frame, trail: Trail) -> Found:
         route = trail.route
         if isinstance(user, Call | Store | Jump) and not self._evaluator.is_possible(
             user.path, frame
@@ -125,7 +125,7 @@ class Follower:
         for use in found:
             is_used = True
             yield use
-        if not is_used and trail.route[0] in (CALL, RUN):
+        if not is_used and trail.route[0] in (CALL, RUN, *ON_CALL):
             yield entry(frame, None, why)
 
     def _bound(self, variable: Local | Param, frame: Frame, trail: Trail) -> Found:
@@ -168,6 +168,10 @@ class Follower:
                     yield from self._global(user.module, name, user.unit, trail, True)
             else:
                 yield from self.follow(*each, trail)
+        inside = trail.then(name)._replace(is_hidden=True)
+        for each in () if trail.is_indirect else self._references.as_a_value(module, name):
+            found = self.follow(*each, inside)
+            yield from (use for use in found if isinstance(use, Use) and use.kind == "call")
 
     def _attribute(self, name: str, user: Term, frame: Frame, trail: Trail) -> Found:
         first = trail.route[0]
@@ -179,9 +183,8 @@ class Follower:
             "keeps-receiver" in self._evaluator.frameworks.roles(name)
         ):
             yield from self.follow(user, frame, trail.then(CALL))
-        elif (
-            trail.is_held and first == CALL and name not in _CONTAINERS_OWN
-        ):  # a namespace or a named tuple
+        elif trail.is_held and first in (CALL, *ON_CALL) and name not in _CONTAINERS_OWN:
+            # A namespace, a named tuple or a `ModuleDict`.
             yield from self.follow(user, frame, trail)
 
     def _called(self, call: Call, frame: Frame, trail: Trail) -> Found:
@@ -189,7 +192,7 @@ class Follower:
         if trail.is_class and route[0] != "__init__":
             yield from self.follow(call, frame, trail._replace(is_class=False))
             return
-        if route[0] in ("__call__", "forward") or trail.is_class:
+        if route[0] in ON_CALL or trail.is_class:
             route = route[1:]
         if route == (CALL,):
             yield Use("call", frame, call, "", call.func, trail.is_held)

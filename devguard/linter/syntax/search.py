@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from devguard.linter.syntax.outline import Unit
 from devguard.linter.syntax.source import WORD, Source
 
 SUPPRESSION = "devguard"
@@ -153,6 +154,20 @@ def may_be_entered(source: Source, at: int) -> bool:
     return (
         masked[start:at].lstrip().startswith(("with", "@", "async")) or "enter" in masked[start:at]
     )
+
+
+def first_parameter_precedes(source: Source, unit: Unit, signs: tuple[str, ...]) -> bool:
+    """Whether the function's first parameter is followed, somewhere, by one of these."""
+    opener = source.masked.find("(", unit.header)
+    word = "".join(WORD.findall(source.masked, opener, opener + 400)[:1])
+    found = source.occurrences(word, source.closing(opener), unit.end)
+    return any(after(source, at + len(word)).startswith(signs) for at in found)
+
+
+def is_bare(source: Source, at: int, word: str) -> bool:
+    """Whether the word at this offset stands for itself: it is no import, and no dot follows."""
+    following = after(source, at + len(word))
+    return not (source.is_imported(at) or following.startswith((".", "import", "=", "(")))
 
 
 def receiver(source: Source, at: int) -> str:
