@@ -61,8 +61,11 @@ def test_one_line_a_function_under_its_other_decorators(library, project):
         "def f(x: torch.Tensor):\n    bump[(1,)](x)\n    return torch.ones(1, device='cuda')\n",
         "def f(y: torch.Tensor, z: torch.Tensor):\n    x = y.to(z.device)\n    bump[(1,)](x)\n",
         "def f(xs):\n    for x in xs:\n        x.is_contiguous()\n        bump[(1,)](x)\n",
+        "def f(y: torch.Tensor, where):\n    x = y.to(where)\n    bump[(1,)](x)\n",
+        "def f(y: torch.Tensor, x: torch.Tensor):\n    x.copy_(y)\n    bump[(1,)](x)\n",
+        "def f(y: torch.Tensor, x: torch.Tensor):\n    bump[(1,)](y.type_as(x), x)\n",
     ],
-    ids=["generator", "sets the device", "own output", "moves", "many devices"],
+    ids=["generator", "sets", "own output", "moves", "many devices", "to", "copy_", "type_as"],
 )
 def test_a_function_that_a_decorator_would_change_gets_a_with(library, source):
     fixed = library(source)

@@ -93,6 +93,7 @@ class Planner:
             and not self._dependents.would_change(scope.start, scope.end)
             # The tensors of a loop may each be on another device, which only a `with` follows.
             and not (self._tensors.change_in_a_loop() and self.blocks()[0])
+            and not self._tensors.may_have_moved()
             and bool(self._arguments)
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache, cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 from devguard.linter.devices import evidence
@@ -26,6 +27,7 @@ from devguard.linter.syntax.terms import (
     Name,
     Op,
     Param,
+    Scope,
     Statement,
     Term,
     bare,
@@ -77,6 +79,12 @@ class Tensors:
             return True
         is_given = param in self._beside or evidence.is_tensor(param, scope)
         return is_given and not self._may_be_another_array
+
+    def may_have_moved(self) -> bool:
+        """Whether an argument that `@guarded` finds first may be copied here from another GPU."""
+        scope = self._frame.scope
+        earlier = [*takewhile(lambda each: each not in self._beside, scope.params)]
+        return any(bare(each) in earlier for call in scope.calls for each in _copied(call, scope))
 
     def change_in_a_loop(self) -> bool:
         """Whether its tensors are the items of a loop, and none is the same in every round."""
@@ -190,6 +198,24 @@ def _is_on_host(term: Term, path: terms.Path) -> bool:
             if is_cpu and any(isinstance(t, Attr) and bare(t.base) is bare(term) for t in parts):
                 return True
     return False
+
+
+def _copied(call: Call, scope: Scope) -> list[Term]:
+    """What the call may take to another device, in ways that the model reads as casts."""
+    word = last_name(call.func)
+    if word == "copy_" or (word in ("as_tensor", "tensor") and "device" in call.keywords):
+        return call.args[:1]
+    target = bare(call.args[0]) if call.args and word == "to" else None
+    is_move = word == "type_as" or (isinstance(target, Param) and _may_be_a_device(target, scope))
+    return [call.func.base] if is_move and isinstance(call.func, Attr) else []
+
+
+def _may_be_a_device(param: Param, scope: Scope) -> bool:
+    """One that is seen to be a device is known to the model."""
+    uses = evidence.direct_uses(param, scope)
+    is_dtype = "dtype" in evidence.annotation_words(param) or isinstance(param.default, Attr)
+    is_dtype |= any(isinstance(u, Call) and u.keywords.get("dtype") is term for u, term in uses)
+    return not (is_dtype or evidence.is_device(param, scope))
 
 
 def _same_device(term: Term) -> Iterator[Term]:
