@@ -32,7 +32,7 @@ from devguard.linter.devices.state import Current, Situation, State, joined
 from devguard.linter.devices.streams import Stream
 from devguard.linter.semantic.evaluator import Budget, Evaluator, Reach
 from devguard.linter.semantic.package import Package
-from devguard.linter.semantic.values import Frame, Written, constant, name_of
+from devguard.linter.semantic.values import Frame, Written, constant, maker_of, name_of
 from devguard.linter.syntax.terms import (
     Attr,
     Call,
@@ -222,9 +222,11 @@ class Analysis:
         ]
 
     def _switches_itself(self, launch: Launch) -> bool:
-        """It needs a tensor for that. A pointer has no device."""
+        """It needs a tensor for that, or a stream of one device. A pointer has no device."""
         if not launch.launcher.switches:
-            return False
+            stream = None if launch.launcher.is_on_grid else self.stream_argument(launch)
+            makers = map(maker_of, self.evaluator.values(stream, launch.frame) if stream else ())
+            return {"bound-streams" in self.frameworks.roles(each) for each in makers} == {True}
         words, given = self.frameworks.words("pointers"), map(bare, self._passed.data(launch))
         pointers = [isinstance(each, Call) and last_name(each.func) in words for each in given]
         others = zip(pointers, self.arguments(launch), strict=True)
