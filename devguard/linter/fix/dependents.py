@@ -8,7 +8,6 @@ from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import HOST, Ambient, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.ways import closure
-from devguard.linter.fix.signs import has_role
 from devguard.linter.semantic.values import Frame, Written, name_of
 from devguard.linter.syntax.terms import NONE, Attr, Call, Choice, Name, Term, last_name, spelling
 
@@ -59,14 +58,14 @@ class Dependents:
         if isinstance(func, Attr) and func.name in _WARM_UPS:
             is_ours = call in inputs or spelling(func.base) == self._launch.launcher.kernel
         else:
-            is_ours = has_role(analysis, call, self._frame, "exporters")
+            is_ours = bool(analysis.called(call, self._frame, "exporters"))
         return is_ours and Ambient in map(type, analysis.flow.current(call, self._frame))
 
     def _uses_current(self, call: Call, frame: Frame, depth: int) -> bool:
         """As `current_stream()` does, all that CuPy and Numba do, and a helper that calls these."""
         evaluator, words = self._analysis.evaluator, self._analysis.frameworks.words
         is_bare = all(each is NONE for each in call.arguments)
-        if has_role(self._analysis, call, frame, "exporters", *(_READS if is_bare else ())):
+        if self._analysis.called(call, frame, "exporters", *(_READS if is_bare else ())):
             return True
         launcher = self._launch.launcher
         is_triton = launcher.is_on_grid and _package(launcher.maker) not in words("array-packages")

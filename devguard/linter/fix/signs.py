@@ -154,7 +154,7 @@ class Signs:
         return any(
             isinstance(call, Call)
             and call.args[:1] == [given]
-            and has_role(self._analysis, call, self._frame, "like-allocators")
+            and self._analysis.called(call, self._frame, "like-allocators")
             and call.statement
             and self._has_run(call.statement, call.path)
             for call, given in evidence.direct_uses(param, self._frame.scope)
@@ -172,7 +172,7 @@ class Signs:
         if not isinstance(term, Call):
             return None
         method = term.func
-        is_new = has_role(self._analysis, term, self._frame, "allocators", "like-allocators")
+        is_new = bool(self._analysis.called(term, self._frame, "allocators", "like-allocators"))
         if is_new or (isinstance(method, Attr) and method.name in _MAKERS):
             return Proof(True, self._beside(term, depth))
         return self._made(method, True, depth) if isinstance(method, Attr) else None
@@ -200,11 +200,6 @@ class Signs:
             else:
                 signs = Signs(self._analysis, each.frame, None, other_arrays=self._other_arrays)
                 yield signs.proof(each.term, False, depth)
-
-
-def has_role(analysis: Analysis, call: Call, frame: Frame, *roles: str) -> bool:
-    is_named = last_name(call.func) in analysis.frameworks.words(*roles)
-    return is_named and not analysis.evaluator.roles(call.func, frame).isdisjoint(roles)
 
 
 def may_be_missing(term: Term, scope: Scope, path: Path) -> bool:

@@ -5,9 +5,10 @@ from enum import Enum
 
 from devguard.linter.semantic import builtin_calls, names
 from devguard.linter.semantic.classes import Classes, class_of
+from devguard.linter.semantic.containers import Containers, is_items
 from devguard.linter.semantic.memo import Memo
+from devguard.linter.semantic.outcomes import outcome
 from devguard.linter.semantic.package import Package
-from devguard.linter.semantic.stores import is_same_holder, puts, without_keys
 from devguard.linter.semantic.values import (
     OVER_BUDGET,
     UNKNOWN,
@@ -25,7 +26,6 @@ from devguard.linter.semantic.values import (
     constant,
     maker_of,
     name_of,
-    open_frame,
 )
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import (
@@ -44,9 +44,6 @@ from devguard.linter.syntax.terms import (
     Path,
     Term,
     Test,
-    bare,
-    is_starred,
-    last_name,
 )
 
 Arms = list[tuple[Path, Term]]
@@ -59,27 +56,6 @@ _METHOD_KINDS = {"staticmethod", "classmethod", "property"}
 _DECORATORS = frozenset(("wrappers", "operators", "grid-kernels", "caches", "guard-decorators"))
 _TAKE_FUNCTIONS = frozenset(("grid-kernels", "kernel-builders", "device-code"))
 KERNEL_MAKERS = _TAKE_FUNCTIONS | {"callable-kernels"}
-
-
-_OUTCOMES = {
-    "truth": {"function": True, "None": False},
-    "Is": {"function": False, "str": False, "None": True},
-    "IsNot": {"function": True, "str": True, "None": False},
-    "callable": {"function": True, "str": False, "None": False},
-    "isinstance str": {"function": False, "str": True, "None": False},
-    "isinstance type": {"function": False, "str": False, "None": False},
-}
-
-
-def _sort_of(value: Value) -> str:
-    known = constant(value)
-    return (
-        "function"
-        if isinstance(value, Function)
-        else {str: "str", type(None): "None"}.get(type(known.value), "")
-        if known
-        else ""
-    )
 
 
 class Reach(Enum):
@@ -125,6 +101,7 @@ class Evaluator:
         self._choose, self._callees = choose or self._possible, callees or self
         self.is_local, self._reads_fields = reach is Reach.LOCAL, reach is Reach.FIELDS
         self._stays_in_file = reach is Reach.FILE
+        self._containers = Containers(self, self._reads_fields)
         self._memo = Memo[Values](self._evaluate, (), (OVER_BUDGET,))
 
     def values(self, term: Term, frame: Frame) -> Values:
@@ -179,22 +156,7 @@ class Evaluator:
     def is_possible(self, path: Path, frame: Frame) -> bool:
         """False where a test of a parameter's type rules the path out for this very call."""
         tests = terms.holds(path) if frame.call or not frame.is_general else ()
-        return all(self._outcome(term, frame) in (None, truth) for term, truth in tests)
-
-    def _outcome(self, test: Term, frame: Frame) -> bool | None:
-        """As when a decorator asks whether it was given the function, or options."""
-        subject, kind = test, "truth"
-        if isinstance(test, Op) and test.name in ("Is", "IsNot") and test.operands[1] is terms.NONE:
-            subject, kind = test.operands[0], test.name
-        elif isinstance(test, Call) and isinstance(test.func, Name) and test.args:
-            subject, kind = test.args[0], last_name(test.args[-1]) if test.args[1:] else ""
-            kind = f"{test.func.name} {kind}".strip()
-        is_variable = isinstance(bare(subject), Param | Name) and not names.is_global(
-            bare(subject), frame
-        )
-        values = self.values(subject, frame) if is_variable and kind in _OUTCOMES else ()
-        found = {_OUTCOMES[kind].get(_sort_of(each)) for each in values}
-        return found.pop() if len(found) == 1 else None
+        return all(outcome(self, term, frame) in (None, truth) for term, truth in tests)
 
     def _possible(self, arms: Arms, frame: Frame) -> Arms:
         return [arm for arm in arms if self.is_possible(arm[0], frame)]
@@ -221,12 +183,12 @@ class Evaluator:
             arms: Arms = [((Test(left, stops),), left), ((Test(left, not stops),), right)]
             return self._among(arms, frame)
         if term.name == terms.ITEM:
-            return self._items(term.operands[0], None, term, frame)
+            return self._containers.items(term.operands[0], None, term, frame)
         if term.name in (terms.AWAIT, terms.ENTERED):
-            return (v for each in self.values(term.operands[0], frame) for v in self._run(each))
+            return (v for each in self.values(term.operands[0], frame) for v in self.run(each))
         return (Written(term, frame),)
 
-    def _run(self, value: Value) -> Values:
+    def run(self, value: Value) -> Values:
         """What awaiting it gives, or entering it. Most context managers give themselves."""
         if not isinstance(value, Suspended):
             return (value,)
@@ -274,89 +236,28 @@ class Evaluator:
             return [value for each in kinds for value in self.classes.attribute(each, name)]
         if isinstance(base, Written) and isinstance(base.term, Items):
             is_namespace = base.term.kind == builtin_calls.NAMESPACE
-            return [*self._elements(base.term, base.frame, Const(name))] if is_namespace else []
+            return (
+                [*self._containers.elements(base.term, base.frame, Const(name))]
+                if is_namespace
+                else []
+            )
         return []
 
     def _index(self, term: Index, frame: Frame) -> Iterable[Value]:
-        return self._items(term.base, term.key, term, frame)
-
-    def _items(self, holder: Term, key: Term | None, term: Term, frame: Frame) -> Iterator[Value]:
-        """With no key, any item."""
-        is_open, is_empty = False, False
-        for base in self.values(holder, frame):
-            found: list[Value] = []
-            if isinstance(base, Written) and isinstance(base.term, Items):
-                if isinstance(key, Op) and key.name == terms.SLICE:
-                    found = [Written(Items(base.term.kind, [Op("*", (holder,))]), frame)]
-                else:
-                    found = [*self._elements(base.term, base.frame, self._known(key, frame))]
-                is_open, is_empty = True, is_empty or not found
-                yield from found
-                continue
-            if isinstance(base, Suspended):
-                found = [*self._run(base)]
-            elif isinstance(base, Class) or (isinstance(base, External) and _is_type(base.name)):
-                found = [base]  # a generic
-            elif isinstance(base, Instance) and key:
-                call = Call(terms.OPAQUE, [key], {}, [], 0, 0, (), None)
-                getters = self.classes.attribute(base, "__getitem__")
-                found = [value for each in getters for value in self._result(each, call, frame)]
-                is_open |= self.classes.has(base, "__setitem__")
-            elif constant(base):
-                continue
-            is_open |= not found and not self.frameworks.roles(getattr(base, "name", "?"))
-            yield from found or [Derived(getattr(base, "name", "?"), term, frame)]
-        stored = [*self._all(self._stored(holder, frame))] if is_open else []
-        yield from stored or [Derived("?", term, frame)] * is_empty
-
-    def _known(self, key: Term | None, frame: Frame) -> Const | None:
-        is_simple = key is not None and isinstance(bare(key), Const | Param)
-        found = self.values(key, frame) if key and is_simple else ()
-        return constant(found[0]) if len(found) == 1 else None
-
-    def _elements(self, items: Items, frame: Frame, key: Const | None) -> Iterator[Value]:
-        chosen = items.items
-        if key and items.keys:
-            pairs = zip(map(bare, items.keys), chosen, strict=True)
-            chosen = [v for k, v in pairs if not isinstance(k, Const) or k.value == key.value]
-        elif key and isinstance(key.value, int) and not any(map(is_starred, chosen)):
-            chosen = chosen[key.value :][:1]
-        for each in chosen:
-            if isinstance(each, Op) and is_starred(each):
-                inner = self.values(each.operands[0], frame)
-                if key and items.keys and all(_is_items(value) for value in inner):
-                    yield from self.values(Index(each.operands[0], key), frame)
-                else:
-                    yield from self.values(_any_item(each), frame)
-            else:
-                yield from self.values(each, frame)
-
-    def _stored(self, term: Term, frame: Frame) -> Iterator[Written]:
-        """What is put into the container: here, or where it is a global or an attribute."""
-        holder, keys = without_keys(term)
-        frames, word = [frame], last_name(holder)
-        if isinstance(holder, Name | Attr) and self._reads_fields:
-            homes = [v.frame for v in self.values(holder, frame) if isinstance(v, Written)]
-            for module in dict.fromkeys(each.definition.module for each in (frame, *homes)):
-                others = [d for u in names.may_assign(module, word) for d in module.definitions(u)]
-                frames += [open_frame(each) for each in others if each is not frame.definition]
-        for each in frames:
-            for put in puts(each.scope):
-                if len(put.keys) == len(keys) + 1 and is_same_holder(put.holder, holder):
-                    yield Written(put.value, each)
+        return self._containers.items(term.base, term.key, term, frame)
 
     def _call(self, call: Call, frame: Frame) -> Iterator[Value]:
         func = call.func
         if isinstance(func, Attr) and (plain := builtin_calls.method(call)):
             bases = self.values(func.base, frame)
-            is_container = func.name in ("get", "setdefault") or any(map(_is_items, bases))
+            is_container = func.name in ("get", "setdefault") or any(map(is_items, bases))
             if is_container and not any(type(b) in (Instance, Namespace, External) for b in bases):
                 yield from self.values(plain, frame)
                 return
         if decorates_class(call):  # which keeps its members
             yield from self.values(call.args[0], frame)
             return
-        found = [v for f in self._callees.values(func, frame) for v in self._result(f, call, frame)]
+        found = [v for f in self._callees.values(func, frame) for v in self.result(f, call, frame)]
         if call.is_decorator and not any(isinstance(each, Instance) for each in found):
             inner = self.values(call.args[0], frame)
             found = [v for v in inner if self.is_kernel(v)] or found  # however it is wrapped
@@ -365,11 +266,11 @@ class Evaluator:
     def is_kernel(self, value: Value) -> bool:
         return not KERNEL_MAKERS.isdisjoint(self.frameworks.roles(maker_of(value)))
 
-    def _result(self, callee: Value, call: Call, frame: Frame) -> Iterable[Value]:
+    def result(self, callee: Value, call: Call, frame: Frame) -> Iterable[Value]:
         if isinstance(callee, Class):
             return (Instance(callee, Written(call, frame)),)
         if isinstance(callee, Instance):
-            found = [v for f in self.as_functions(callee) for v in self._result(f, call, frame)]
+            found = [v for f in self.as_functions(callee) for v in self.result(f, call, frame)]
             return found or (Derived("?", call, frame),)
         if isinstance(callee, Function):
             if not (inner := self.enter(callee, call, frame)):
@@ -494,21 +395,6 @@ def _without_none(value: Value) -> Value | None:
 def _partial(value: Value, call: Written) -> Value:
     is_function = isinstance(value, Function)
     return value._replace(partials=(*value.partials, call)) if is_function else value  # type: ignore[union-attr, call-arg]
-
-
-_ANY_ITEM: dict[Term, Term] = {}
-
-
-def _any_item(starred: Op) -> Term:
-    return _ANY_ITEM.setdefault(starred, Op(terms.ITEM, starred.operands))
-
-
-def _is_items(value: Value) -> bool:
-    return isinstance(value, Written) and isinstance(value.term, Items)
-
-
-def _is_type(name: str) -> bool:
-    return name.partition(".")[0] in ("builtins", "typing", "collections", "queue", "asyncio")
 
 
 def decorates_class(term: Term) -> bool:
