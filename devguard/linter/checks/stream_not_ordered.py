@@ -39,11 +39,18 @@ def _waits_only_for_default(analysis: Analysis, side: Term, call: Call, frame: F
     chosen = (t for each in contexts if isinstance(each, Call) for t in each.arguments)
     return (
         _kinds(analysis, call, frame) == {"default"}
+        and _may_be_for_a_caller(analysis, call, frame)
         and frozenset(["current"]) not in awaited
         and "current" not in {each.kind for each in analysis.flow.streams.of(side, frame)}
         and {each.current.stream for each in analysis.flow.before(call, frame)} == {None}
         and not any(_is_same(each, call.arguments[0], frame) for each in chosen)
     )
+
+
+def _may_be_for_a_caller(analysis: Analysis, call: Call, frame: Frame) -> bool:
+    """An object that keeps the default stream orders its own work, unless it is given a tensor."""
+    reads = (each.read for each in analysis.flow.streams.of(call.arguments[0], frame))
+    return any(each and each.frame.root is frame for each in reads) or bool(analysis.given(frame))
 
 
 def _blocks_on(side: Term, frame: Frame) -> bool:

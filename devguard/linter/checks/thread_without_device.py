@@ -19,6 +19,7 @@ _STARTERS = ("thread-pools", "thread-starters")
 TRIGGERS = (Trigger(roles=_STARTERS, beside=("device",), pick=Trigger.with_members("run")),)
 _READS = ("current-stream", "new-stream", "device-waits")
 _WORK = (*_READS, "context-users", "stream-guards", "graph-captures")
+_ALLOCATORS = ("allocators", "like-allocators")
 _DEPTH = 3
 
 
@@ -92,7 +93,8 @@ def _work(analysis: Analysis, frame: Frame, depth: int) -> Iterator[Written]:
             yield Written(call, frame)
         elif depth and _is_in_file(call, frame):
             for inner in analysis.evaluator.frames(call, frame):
-                yield from _work(analysis, inner, depth - 1)
+                if inner.definition.module is frame.definition.module:
+                    yield from _work(analysis, inner, depth - 1)
 
 
 def _is_in_file(call: Call, frame: Frame) -> bool:
@@ -104,6 +106,8 @@ def _uses_current(analysis: Analysis, call: Call, frame: Frame) -> bool:
     if analysis.called(call, frame, *_WORK):
         return not (call.arguments and analysis.called(call, frame, *_READS))
     is_move = isinstance(call.func, Attr) and word in ("to", *frameworks.backends)
+    if not (is_move or word in (*evidence.NEW, *frameworks.words(*_ALLOCATORS))):
+        return False
     given = call.keywords.get("device") or (is_move and next(iter(call.args), NONE))
     is_named = given and (given is not NONE or word in frameworks.backends)
     named = devices_of(analysis.nearby.device(given, frame)) if given and is_named else ()

@@ -141,13 +141,15 @@ class Members:
     def _on_any_receiver(self, of: Class, module: Module, trail: Trail) -> Found:
         """A receiver of unknown type may be an instance. Then only a call counts as a use."""
         name = trail.route[0]
+        # `loss.backward()` is a tensor's method. It reaches a Function's through the engine.
+        is_static = name == "backward" and self._classes.inherits(of, "autograd-functions")
         for unit, offsets in module.mentions(name).items() if name[:2] != "__" else ():
             is_read = any(search.before(module.source, at) == "." for at in offsets)
             for term, frame in terms_named(module, unit, name) if is_read else ():
                 bases = self._evaluator.typed(term.base, frame) if isinstance(term, Attr) else []
                 if any(self._has_member_of(each, of, name) for each in bases):
                     yield from self._follow(term, frame, trail.onward())
-                elif any(map(_is_untyped, bases)) and trail.route[1:] == (CALL,):
+                elif any(map(_is_untyped, bases)) and trail.route[1:] == (CALL,) and not is_static:
                     found = self._follow(term, frame, trail.onward())
                     yield from (use for use in found if isinstance(use, Use) and use.kind == "call")
 
