@@ -74,6 +74,21 @@ def test_a_function_that_a_decorator_would_change_gets_a_with(library, source):
 
 
 @pytest.mark.parametrize(
+    ("definition", "is_torchs"),
+    [
+        ("from cutlass.cute import Tensor", False),
+        ("class Tensor: pass", False),
+        ("from torch import Tensor", True),
+        ("class Tensor(torch.Tensor): pass", True),
+    ],
+)
+def test_only_torchs_tensor_is_taken_at_its_annotation(library, project, definition, is_torchs):
+    source = f"{definition}\ndef f(x: Tensor):\n    bump[(1,)](x)\n"
+    assert (GUARD in project.fixed(source)) == is_torchs
+    assert ("lib._devguard" in library(source)) == is_torchs
+
+
+@pytest.mark.parametrize(
     "source",
     [
         "def f(named):\n    bump[(1,)](**named)\n",

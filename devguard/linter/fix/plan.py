@@ -102,9 +102,10 @@ class Planner:
         frame, found = self.launch.frame, [self._tensors.given(each) for each in self._arguments]
         if any(each.kind == "**" for each in self._arguments):
             return True
-        pairs = zip(self._arguments, found, strict=True)
         known = {
-            Of(frame.definition.id, p.name) for p, t in pairs if t.proof.is_sure or is_annotated(p)
+            Of(frame.definition.id, param.name)
+            for param, tensor in zip(self._arguments, found, strict=True)
+            if tensor.proof.is_sure or is_annotated(self._analysis.evaluator, param, frame)
         }
         if len(known) > 1 or all(each <= known for each in self._analysis.tensors(self.launch)):
             return True

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from devguard.linter.devices import evidence
 from devguard.linter.devices.analysis import Analysis
 from devguard.linter.semantic import names
-from devguard.linter.semantic.values import Frame, Written
+from devguard.linter.semantic.classes import annotation_values
+from devguard.linter.semantic.evaluator import Evaluator
+from devguard.linter.semantic.values import Class, Frame, Value, Written, name_of
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import (
     Attr,
@@ -139,14 +141,17 @@ class Signs:
             return True
         if self._other_arrays:
             return "device" in reads and bool(reads & _OF_WRAPPERS)
-        is_array = reads & (_OF_WRAPPERS | _OF_ARRAYS) or is_annotated(term)
+        is_array = reads & (_OF_WRAPPERS | _OF_ARRAYS) or self._is_annotated(term)
         return "device" in reads and bool(is_array or term in self._launched)
+
+    def _is_annotated(self, term: Term) -> bool:
+        return is_annotated(self._analysis.evaluator, term, self._frame)
 
     def _is_likely(self, param: Param, reads: set[str]) -> bool:
         if param.kind in ("*", "**") or is_type_tested(param, self._frame.scope):
             return False
         if evidence.annotation_words(param):
-            return is_annotated(param)
+            return self._is_annotated(param)
         return bool(reads & _OF_WRAPPERS or (reads & _OF_ARRAYS and not self._other_arrays))
 
     def _is_copied(self, param: Param) -> bool:
@@ -218,11 +223,28 @@ def may_be_missing(term: Term, scope: Scope, path: Path) -> bool:
     )
 
 
-def is_annotated(term: Term) -> bool:
-    """As a tensor and nothing else, apart from None. `Storage.Tensor` is not told apart."""
+def is_annotated(evaluator: Evaluator, term: Term, frame: Frame) -> bool:
+    """As torch's tensor and nothing else, apart from None."""
     words = evidence.annotation_words(term) if isinstance(term, Param) else set()
     words -= {"torch", "nn", "None", "Optional", "Union"}
-    return bool(words) and all(word.endswith("Tensor") or word == "Parameter" for word in words)
+    is_named = all(word.endswith("Tensor") or word == "Parameter" for word in words)
+    return bool(words) and is_named and not is_anothers(evaluator, term, frame)
+
+
+def is_anothers(evaluator: Evaluator, term: Term, frame: Frame) -> bool:
+    """Whether it is annotated only as a `Tensor` that is not torch's, such as CuTe's."""
+    origins = set[str]()
+    for each in annotation_values(evaluator, term, frame) if isinstance(term, Param) else ():
+        if isinstance(each, Class) and each.definition.scope.name.endswith("Tensor"):
+            bases = {_origin(base) for base in evaluator.classes.lineage(each)}
+            origins.add("torch" if "torch" in bases else "the project")
+        elif name_of(each).endswith("Tensor") and "." in name_of(each):
+            origins.add(_origin(each))
+    return bool(origins) and "torch" not in origins
+
+
+def _origin(value: Value) -> str:
+    return name_of(value).partition(".")[0]
 
 
 def _types_tested(test: Term, term: Term) -> str:

@@ -10,7 +10,14 @@ from devguard.linter.devices.analysis import Analysis, Launch
 from devguard.linter.devices.model import HOST, is_given
 from devguard.linter.devices.placement import devices_of
 from devguard.linter.devices.ways import closure
-from devguard.linter.fix.signs import VIEWS, Proof, Signs, is_type_tested, may_be_missing
+from devguard.linter.fix.signs import (
+    VIEWS,
+    Proof,
+    Signs,
+    is_anothers,
+    is_type_tested,
+    may_be_missing,
+)
 from devguard.linter.semantic import names
 from devguard.linter.semantic.classes import annotation_values
 from devguard.linter.semantic.values import Written, name_of
@@ -77,6 +84,10 @@ class Tensors:
             return False
         if self._signs(call.statement).proof(param):
             return True
+        evaluator = self._analysis.evaluator
+        if is_anothers(evaluator, param, self._frame):  # only its `.device` would serve
+            types = evaluator.classes.types_of(param, self._frame)
+            return any(evaluator.classes.attribute(each, "device") for each in types)
         is_given = param in self._beside or evidence.is_tensor(param, scope)
         return is_given and not self._may_be_another_array
 
