@@ -7,6 +7,7 @@ from devguard.linter.devices import evidence
 from devguard.linter.devices.launches import Launches
 from devguard.linter.devices.model import Launcher, Of
 from devguard.linter.devices.placement import Placement
+from devguard.linter.semantic.stores import added_to
 from devguard.linter.semantic.values import Frame, Function, Written
 from devguard.linter.syntax.terms import Call, Items, Param, Term, bare, is_starred, walk
 
@@ -38,7 +39,9 @@ class Arguments:
     def data(self, launch: Launch) -> list[Term]:
         """What the kernel is given."""
         position = self._kernel_position(launch)
-        return parts(launch.call.arguments[position + 1 if position else 0 :])
+        given = launch.call.arguments[position + 1 if position else 0 :]
+        held = (bare(next(iter(t.parts()))) if is_starred(t) else bare(t) for t in given)
+        return parts([*given, *(t for each in held for t in added_to(each, launch.frame.scope))])
 
     def supplied(self, launch: Launch) -> Iterator[Written]:
         """What the functions among the data return, as an autotuner is given its tensors."""

@@ -130,6 +130,8 @@ class Placement:
         if is_device or term is terms.OPAQUE:
             return _ELSEWHERE
         is_plain = term.name in _CONDITIONS or term.name == terms.FORMAT
+        if term.name == "Add" and any(isinstance(terms.bare(t), Items) for t in term.operands):
+            return self._all(term.operands, frame)
         return NOWHERE if is_plain else self._beside(term.operands, frame)
 
     def _named(self, value: object, is_device: bool) -> Spots:
@@ -162,6 +164,8 @@ class Placement:
             return NOWHERE
         if word in ("int", "str") and is_device and call.args:
             return self.device(call.args[0], frame)
+        if "lazy-callers" in roles:
+            return self._all(call.args, frame)
         if word in evidence.SIZES or (name.startswith(_NUMERIC) and word not in ("sum", "abs")):
             return NOWHERE
         if base and (moved := self._moved(word, base, call, frame)):
@@ -207,6 +211,8 @@ class Placement:
         target = call.keywords.get("device") or next(iter(call.args), None)
         if word in self._frameworks.backends:
             return self._made(target or terms.NONE, call, frame, True)
+        if word == "type_as" and target:
+            return self.tensor(target, frame)
         if word != "to" or not target:
             return NOWHERE
         before = self.tensor(base, frame)

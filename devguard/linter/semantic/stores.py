@@ -10,6 +10,7 @@ from devguard.linter.syntax.terms import (
     Attr,
     Call,
     Choice,
+    Const,
     Index,
     Local,
     Name,
@@ -77,4 +78,12 @@ def puts(scope: Scope) -> list[Put]:
             value = call.args[-1]
             value = Op(ITEM, (value,)) if call.func.name in ("extend", "update") else value
             found.append(Put(call, holder, (*keys, key), value))
+        elif isinstance(call.func, Attr) and call.func.name == "update":
+            holder, keys = without_keys(call.func.base)
+            found += [Put(call, holder, (*keys, Const(k)), v) for k, v in call.keywords.items()]
     return found
+
+
+def added_to(container: Term, scope: Scope) -> list[Term]:
+    """What its own scope puts into it after it is written out."""
+    return [put.value for put in puts(scope) if put.holder is container]
