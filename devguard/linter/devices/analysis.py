@@ -148,7 +148,7 @@ class Analysis:
         """Other functions are read only if no tensor of the caller's settles the matter."""
         found = [self.nearby.tensor(*each) for each in arguments]
         if all(s.is_from_method or type(s.device) is not Of for each in found for s in each):
-            found = list(map(self._or_made_by_method, found, arguments))
+            found = list(map(self._or_made_by_method, found, arguments, strict=True))
         is_settled = any(
             each and all(s.is_sure and type(s.device) is Of for s in each) for each in found
         )
