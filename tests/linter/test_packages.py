@@ -86,6 +86,13 @@ def test_a_stray_import_does_not_join_unrelated_folders(tmp_path):
     assert joined == ["a", "c", "d"]
 
 
+def test_a_folder_named_after_its_package_is_not_that_package(project):
+    files = {"__init__.py": "", "kernels.py": BARE, "scope.py": HELPER}
+    project.write({f"lib/lib/{name}": text for name, text in files.items()})
+    project.write({"lib/lib/api.py": CALLER.format("lib.")})
+    assert project.findings("lib") == []
+
+
 def test_import_cycles_and_symlink_loops_end(library):
     library.write({"lib/a.py": "from .b import *\nfrom .b import k\n\ndef f(x, n):\n    k[n](x)\n"})
     library.write({"lib/b.py": "from .a import *\nfrom .a import k\n"})

@@ -19,6 +19,8 @@ class Namespaces:
 
     def _holds(self, folder: str, child: str) -> bool:
         """Whether the folder is a package, and imports tie this subfolder, if any, to it."""
+        if os.path.isfile(os.path.join(folder, os.path.basename(folder), "__init__.py")):
+            return False  # it is named after the package in it, which is what gets imported
         if not (child and self._is_imported(folder)):
             return self._is_imported(folder)
         name = re.compile(rb"\b%s\b" % re.escape(os.fsencode(child)))
