@@ -16,6 +16,7 @@ from devguard.linter.semantic.values import (
     Instance,
     Value,
     Written,
+    name_of,
 )
 from devguard.linter.syntax import terms
 from devguard.linter.syntax.terms import Attr, Call, Const, Items, Op, Param, Term
@@ -164,8 +165,10 @@ class Placement:
             return NOWHERE
         if word in ("int", "str") and is_device and call.args:
             return self.device(call.args[0], frame)
-        if "lazy-callers" in roles:
-            return self._all(call.args, frame)
+        if "lazy-callers" in roles and call.args:
+            functions = map(name_of, self.evaluator.values(call.args[0], frame))
+            is_numeric = all(each.startswith(_NUMERIC) for each in functions)
+            return NOWHERE if is_numeric else self._all(call.args, frame)
         if word in evidence.SIZES or (name.startswith(_NUMERIC) and word not in ("sum", "abs")):
             return NOWHERE
         if base and (moved := self._moved(word, base, call, frame)):
