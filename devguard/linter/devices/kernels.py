@@ -10,7 +10,7 @@ from devguard.linter.semantic.values import Derived, Frame, maker_of, name_of
 from devguard.linter.syntax.terms import Attr, Call, Import, Index, Name, bare, last_name
 
 MAKERS = ("grid-kernels", "callable-kernels", "kernel-builders", "host-functions")
-_BUDGET = 300  # a kernel is kept near where it is launched
+_BUDGET = 1000  # a kernel is kept near where it is launched
 Site = tuple[str, int, int]  # the path, the unit, and the end of the call
 
 

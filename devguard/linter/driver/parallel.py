@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 _MAX_PROCESSES = 8
-_ITEMS_PER_PROCESS = 8
+_ITEMS_PER_PROCESS = 4
 _killed: list[int] = []  # reaped once they are gone, since waiting for that would take a while
 
 
