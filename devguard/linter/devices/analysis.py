@@ -203,7 +203,8 @@ class Analysis:
 
     def _is_all_constant(self, launch: Launch) -> bool:
         """Any other number may be an address."""
-        data = [t for t in self._passed.data(launch) if t is not self.stream_argument(launch)]
+        stream = self.stream_argument(launch)
+        data = [term for term in self._passed.data(launch) if term is not stream]
         values = [self.evaluator.values(term, launch.frame) for term in data]
         return all(each and all(map(constant, each)) for each in values)
 

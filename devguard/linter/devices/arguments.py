@@ -22,9 +22,13 @@ def parts(terms: list[Term]) -> list[Term]:
     """With each tuple or list that is written out replaced by its items."""
     found = []
     for term in terms:
-        inner = bare(next(iter(term.parts()))) if is_starred(term) else bare(term)
+        inner = _unstarred(term)
         found += parts(inner.items) if isinstance(inner, Items) else [term]
     return found
+
+
+def _unstarred(term: Term) -> Term:
+    return bare(next(iter(term.parts())) if is_starred(term) else term)
 
 
 class Arguments:
@@ -40,7 +44,7 @@ class Arguments:
         """What the kernel is given."""
         position = self._kernel_position(launch)
         given = launch.call.arguments[position + 1 if position else 0 :]
-        held = (bare(next(iter(t.parts()))) if is_starred(t) else bare(t) for t in given)
+        held = map(_unstarred, given)
         return parts([*given, *(t for each in held for t in added_to(each, launch.frame.scope))])
 
     def supplied(self, launch: Launch) -> Iterator[Written]:

@@ -74,10 +74,8 @@ class Branches:
 
     def _may_ask(self, call: Call, frame: Frame) -> bool:
         """Whether it may be a test, written in this file, of which device is current."""
-        module, words = (
-            frame.definition.module,
-            self._flow.evaluator.frameworks.words("current-device"),
-        )
+        module = frame.definition.module
+        words = self._flow.evaluator.frameworks.words("current-device")
         units = module.candidates(call.func.name) if isinstance(call.func, Name) else ()
         return any(unit in module.mentions(word) for unit in units for word in words)
 

@@ -147,9 +147,8 @@ def _above(
         if not outer and hop.is_decorator:
             yield edge._replace(path=hop.callee.path, row=0, entry=UNCALLED)
         elif not outer and type(own := caller.function.receiver) is Instance and not own.made:
-            yield edge._replace(
-                caller=caller.definition.id
-            )  # a base's method, which anyone may call
+            # A base's method, which anyone may call.
+            yield edge._replace(caller=caller.definition.id)
 
 
 def _takes_tensors(frame: Frame) -> bool:

@@ -168,11 +168,8 @@ class Flow:
             if terms.is_starred(each):
                 self._note(each, frame, state)
         raised: list[State] = []
-        after = (
-            self.calls.after(call, frame, state, raised)
-            if self.calls.may_switch(call, frame)
-            else None
-        )
+        may_switch = self.calls.may_switch(call, frame)
+        after = self.calls.after(call, frame, state, raised) if may_switch else None
         if after is None:
             return {"next": state, "raise": state}
         if after != state:

@@ -135,11 +135,16 @@ def is_backward(edge: Edge) -> bool:
 
 
 def closure[Node](start: list[Node], step: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    return list(reached(start, step))
+
+
+def reached[Node](start: list[Node], step: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """Nearest first. A node's step is taken only when the next node is asked for."""
     found = dict.fromkeys(start)
     queue = list(found)
     for each in queue:
+        yield each
         for more in step(each):
             if more not in found:
                 found[more] = None
                 queue.append(more)
-    return queue

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from devguard.linter.devices.model import Edge
-from devguard.linter.devices.ways import Point, few_at_a_time
+from devguard.linter.devices.ways import Point, few_at_a_time, reached
 from devguard.linter.driver.project import Project
 from devguard.linter.driver.records import Pending
 from devguard.linter.findings import FunctionId, Place
@@ -45,16 +45,19 @@ class Through:
 
         The nearest come first, and callers are read only as they are needed.
         """
-        queue: list[Point] = [(launch.function, need) for need in launch.needs or ()]
-        seen = set(queue)
-        for function, need in queue:
-            for edge in self._edges(function):
-                if self._is_named(edge) and self._ways.is_open(edge, need):
-                    yield edge
-                for point in ((edge.caller, left) for left in edge.apply(need) if edge.caller):
-                    if point not in seen:
-                        seen.add(point)
-                        queue.append(point)
+        starts = [(launch.function, need) for need in launch.needs or ()]
+        return (
+            edge
+            for function, need in reached(starts, self._up)
+            for edge in self._edges(function)
+            if self._is_named(edge) and self._ways.is_open(edge, need)
+        )
+
+    def _up(self, point: Point) -> list[Point]:
+        function, need = point
+        return [
+            (e.caller, left) for e in self._edges(function) if e.caller for left in e.apply(need)
+        ]
 
     def _is_named(self, edge: Edge) -> bool:
         return edge.path in self._named or not self._named.isdisjoint(edge.helper_files)

@@ -8,7 +8,7 @@ from devguard.linter.semantic import classes
 from devguard.linter.semantic.evaluator import Evaluator
 from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.references import References, terms_named
-from devguard.linter.semantic.trails import CALL, ON_CALL, Found, Trail, Use, entry
+from devguard.linter.semantic.trails import CALL, ON_CALL, Found, Trail, Use, calls_among, entry
 from devguard.linter.semantic.values import (
     Class,
     Derived,
@@ -105,7 +105,7 @@ class Members:
         if not method.definition.is_decorated("staticmethod", "classmethod"):
             for user in (each for each in method.scope.users[own] if isinstance(each, Call)):
                 found = self._step(own, user, method, trail)
-                yield from (use for use in found if isinstance(use, Use) and use.kind == "call")
+                yield from calls_among(found)
 
     def _is_named_elsewhere(self, of: Class, name: str) -> bool:
         paths = self._evaluator.package.paths_with("attributes", name)
@@ -151,7 +151,7 @@ class Members:
                     yield from self._follow(term, frame, trail.onward())
                 elif any(map(_is_untyped, bases)) and trail.route[1:] == (CALL,) and not is_static:
                     found = self._follow(term, frame, trail.onward())
-                    yield from (use for use in found if isinstance(use, Use) and use.kind == "call")
+                    yield from calls_among(found)
 
     def _has_member_of(self, value: Value, of: Class, name: str) -> bool:
         """Whether its `name` may be that class's: by inheritance, or as an override."""
@@ -192,7 +192,7 @@ class Members:
             elif param.annotation is term and trail.is_class and name != "__init__":
                 inner = trail._replace(is_class=False)
                 found = self._follow(param, frame.nested(definition), inner)
-                yield from (use for use in found if isinstance(use, Use) and use.kind == "call")
+                yield from calls_among(found)
 
 
 def _attributes(frame: Frame, name: str) -> Iterator[tuple[Attr, Frame]]:

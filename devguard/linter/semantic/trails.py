@@ -60,3 +60,7 @@ Found = Iterator[Use | Outlet]
 
 def entry(frame: Frame, call: Call | None, why: str) -> Use:
     return Use("entry", frame, call, why)
+
+
+def calls_among(found: Found) -> Iterator[Use]:
+    return (use for use in found if isinstance(use, Use) and use.kind == "call")

@@ -9,7 +9,16 @@ from devguard.linter.semantic.modules import Module
 from devguard.linter.semantic.references import Outlet, References, terms_named
 from devguard.linter.semantic.registries import dispatchers
 from devguard.linter.semantic.stores import LOOKUPS, puts
-from devguard.linter.semantic.trails import CALL, ON_CALL, RUN, Found, Trail, Use, entry
+from devguard.linter.semantic.trails import (
+    CALL,
+    ON_CALL,
+    RUN,
+    Found,
+    Trail,
+    Use,
+    calls_among,
+    entry,
+)
 from devguard.linter.semantic.values import (
     Class,
     Frame,
@@ -171,7 +180,7 @@ class Follower:
         inside = trail.then(name)._replace(is_hidden=True)
         for each in () if trail.is_indirect else self._references.as_a_value(module, name):
             found = self.follow(*each, inside)
-            yield from (use for use in found if isinstance(use, Use) and use.kind == "call")
+            yield from calls_among(found)
 
     def _attribute(self, name: str, user: Term, frame: Frame, trail: Trail) -> Found:
         first = trail.route[0]
@@ -224,10 +233,10 @@ class Follower:
     def _given_away(self, term: Term, call: Call, frame: Frame, trail: Trail, name: str) -> Found:
         roles = self._evaluator.frameworks.roles(name)
         key = terms.bare(call.args[1]) if name == "builtins.getattr" and call.args[1:] else None
-        if isinstance(key, terms.Const):
-            is_default = term is not call.args[0]
-            yield from self.follow(call, frame, trail) if is_default else ()
-            yield from () if is_default else self._attribute(str(key.value), call, frame, trail)
+        if isinstance(key, terms.Const) and term is call.args[0]:
+            yield from self._attribute(str(key.value), call, frame, trail)
+        elif isinstance(key, terms.Const):  # it is the default
+            yield from self.follow(call, frame, trail)
         elif "guard-decorators" in roles and trail.route[1:] in ((), (RUN,)):  # not what it returns
             yield Use("guard", frame, call)
         elif "backward-hooks" in roles:
